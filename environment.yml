@@ -1,0 +1,14 @@
+# `make` builds .venv/ from this file. pyproject.toml holds the list of dependencies: its `all` extra brings
+# jupyterlab, papermill, numpy, pandas, matplotlib, torch, jax, ttnn and onnxruntime-gpu, with markers that leave
+# out ttnn and onnxruntime-gpu where they do not exist (a Jetson, a Mac).
+name: device-workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - numpy<2 # as ttnn needs
+  - pytorch>=2.11 # conda picks the CUDA build only where there is a driver
+  - pip
+  - pip:
+      - --editable .[all]
