@@ -1,0 +1,42 @@
+"""The errors that a user can mend. Each is shown as one line, without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class WorkbenchError(Exception):
+    """Bad input or a missing piece; the message names the cause and what to do."""
+
+    def _render_traceback_(self) -> list[str]:  # IPython's hook
+        return [f"{type(self).__name__}: {self}"]
+
+
+class WrongReplay(WorkbenchError):
+    """A trace does not compute what its function does, so its time would mean nothing."""
+
+
+def one_line(error: BaseException | str, limit: int = 500) -> str:
+    text = " ".join(str(error).split())
+    if isinstance(error, BaseException) and not isinstance(error, WorkbenchError):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def nearest(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the closest choice, then all of them."""
+    names = {name.lower(): name for name in choices}
+    close = difflib.get_close_matches(str(word).lower()[:100], names, n=1, cutoff=0.4)
+    listed = f"choose from {', '.join(names.values())}"
+    return f"did you mean {names[close[0]]}? ({listed})" if close else listed
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise WorkbenchError(
+            f'{error.name or module} is not installed: run pip install ".[{extra}]" in a clone of device-workbench'
+        ) from None
