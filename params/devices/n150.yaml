@@ -1,0 +1,8 @@
+name: Wormhole n150
+kind: tt
+matches: n150
+gbs: 288
+memory_gb: 12
+grid: [8, 8] # usable cores; the matmul rates follow from these, the clock and the math fidelity
+ghz: 1.0
+source: Tenstorrent's product pages and tt-metal's tech reports

@@ -1,0 +1,9 @@
+# A session opens one chip. The board has two: 576 GB/s and 24 GB in all.
+name: Wormhole n300, one chip
+kind: tt
+matches: n300
+gbs: 288
+memory_gb: 12
+grid: [8, 7] # usable cores; the matmul rates follow from these, the clock and the math fidelity
+ghz: 1.0
+source: Tenstorrent's product pages and tt-metal's tech reports

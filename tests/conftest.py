@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_machine_state(tmp_path_factory):
+    """Tests never wait on a user's lock, nor leave their ceilings in a user's cache."""
+    os.environ["WORKBENCH_LOCK_DIR"] = str(tmp_path_factory.mktemp("locks"))
+    os.environ["WORKBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the shared folder is not beside the checkout")
+    return folder

@@ -1,0 +1,93 @@
+"""Running notebooks as users do."""
+
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from workbench import parameters
+
+ROOT = Path(__file__).parents[1]
+GOLDENS = ROOT / "tests/goldens"
+BIN = Path(sys.executable).parent
+
+
+@dataclasses.dataclass
+class Result:
+    code: int
+    stdout: str
+    stderr: str
+    out: Path
+
+    @property
+    def folder(self):
+        return max(self.out.glob("*/*/record.json"), key=lambda path: path.stat().st_mtime_ns).parent
+
+    @property
+    def record(self):
+        return json.loads((self.folder / "record.json").read_text(), parse_constant=pytest.fail)
+
+    @property
+    def report(self):
+        return (self.folder / "report.html").read_text()
+
+    @property
+    def error(self):
+        """The one line of a failed command."""
+        assert self.code != 0
+        assert "Traceback" not in self.stderr
+        (line,) = [line for line in self.stderr.splitlines() if line.startswith("error: ")]
+        return line
+
+
+def call(words, out, env=None, **options):
+    options.setdefault("cwd", ROOT)
+    done = subprocess.run(
+        [str(BIN / words[0]), *map(str, words[1:])],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=600,
+        **options,
+    )
+    return Result(done.returncode, done.stdout, done.stderr, Path(out))
+
+
+def papermill(notebook, out, env=None, **params):
+    """Run a study by name, or a notebook by path, through the real papermill command."""
+    path = notebook if isinstance(notebook, Path) else ROOT / f"notebooks/{notebook}.ipynb"
+    flags = [word for name, value in {"out": out, **params}.items() for word in ("-p", name, value)]
+    return call(["papermill", path, *flags], out, env)
+
+
+def defaults(study, **changes):
+    """A notebook's default parameters, for `Params.parse`."""
+    return parameters.declared(json.loads((ROOT / f"notebooks/{study}.ipynb").read_text())) | changes
+
+
+def write_notebook(path, *sources, ours=True):
+    """A notebook whose first cell holds its parameters."""
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    cells[0].metadata.tags = ["parameters"]
+    metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata | ({"workbench": {}} if ours else {})), path)
+    return path
+
+
+def needed(found, what):
+    """Skip without something on a laptop; in CI its absence is a failure."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+    return found
+
+
+def chromium():
+    return needed(
+        shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome"), "Chromium"
+    )

@@ -1,0 +1,169 @@
+"""torch on the CPU, where a trace is the plain call, and on CUDA, where it is a CUDA graph."""
+
+import contextlib
+import gc
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench import arrays, timing
+from workbench.devices import nvml
+from workbench.devices.torch_ops import DTYPES
+from workbench.errors import WorkbenchError, one_line
+from workbench.session import Session
+from workbench.trace import Trace
+
+
+class TorchTrace(Trace):
+    def eager(self, inputs: Sequence[Any]) -> Any:
+        with torch.no_grad():
+            return self.fn(*inputs)
+
+
+class CudaGraphTrace(TorchTrace):
+    graph: Any = None
+
+    def record(self) -> None:
+        # Libraries set up their workspaces for each stream, so the warm-up uses the capture's.
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self.eager(self.inputs)
+        torch.cuda.synchronize()
+        start, graph = time.perf_counter(), torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph, stream=stream):
+                super().launch()
+        except RuntimeError as error:
+            raise WorkbenchError(
+                f"cannot capture a CUDA graph ({one_line(error, 200)}): the function must not wait for the GPU, "
+                "as .item(), .cpu() and shapes that depend on values do"
+            ) from error
+        self.graph, self.capture_ms = graph, (time.perf_counter() - start) * 1e3
+        self.launch()  # capturing computes nothing, and a later stage may read the outputs
+
+    def launch(self) -> None:
+        self.graph.replay()
+
+    def device_samples_ms(self, reps: int) -> list[float]:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(reps)]
+        for start, end in events:
+            start.record()
+            self.launch()
+            end.record()
+        self.wait()
+        return [start.elapsed_time(end) / self.calls for start, end in events]
+
+    def release(self) -> None:
+        self.graph = None
+        super().release()
+
+
+class TorchSession(Session):
+    framework = "torch"
+    trace_class: type[Trace] = TorchTrace
+
+    def open(self) -> None:
+        self.cuda = self.device.kind == "cuda"
+        self.torch_device = torch.device(self.device.spec)
+        facts = self.device.facts
+        facts["torch"] = str(torch.__version__)
+        if not self.cuda:
+            facts |= {"threads": torch.get_num_threads(), "instructions": torch.backends.cpu.get_cpu_capability()}
+            return
+        if not torch.cuda.is_available():
+            raise WorkbenchError(
+                f"torch {torch.__version__} cannot use {self.device.name}: install a CUDA build of torch"
+            )
+        torch.cuda.set_device(self.torch_device)
+        self.trace_class = CudaGraphTrace
+        gpu = torch.cuda.get_device_properties(self.torch_device)
+        facts |= nvml.facts(facts["uuid"]) | {
+            "cuda": torch.version.cuda,
+            "capability": f"{gpu.major}.{gpu.minor}",
+            "multiprocessors": gpu.multi_processor_count,
+            "memory_bytes": gpu.total_memory,
+            "cache_bytes": gpu.L2_cache_size,
+        }
+
+    def shut(self) -> None:
+        if self.cuda:
+            gc.collect()
+            with contextlib.suppress(RuntimeError):  # after a device fault every CUDA call raises
+                torch.cuda.empty_cache()
+
+    def native_dtypes(self) -> tuple[str, ...]:
+        """The formats that this device multiplies in."""
+        if not self.cuda:
+            return ("float32", "bf16")
+        since = {"float32": (0, 0), "fp16": (0, 0), "tf32": (8, 0), "bf16": (8, 0), "fp8_e4m3": (8, 9)}
+        return tuple(name for name, first in since.items() if torch.cuda.get_device_capability() >= first)
+
+    def upload(self, x: Any) -> Any:
+        return _as_torch(x).detach().to(self.torch_device, copy=True)
+
+    def write(self, buffer: Any, x: Any) -> Any:
+        return buffer.copy_(_as_torch(x).detach())
+
+    def synchronize(self, outputs: Any = None) -> None:
+        if self.cuda:
+            torch.cuda.synchronize(self.torch_device)
+
+    def free_bytes(self) -> int | None:
+        return torch.cuda.mem_get_info(self.torch_device)[0] if self.cuda else None
+
+    def throttle_counters(self) -> dict[str, int]:
+        return nvml.throttle_counters(self.device.facts["uuid"]) if self.cuda else super().throttle_counters()
+
+    def observers(self) -> list[str]:
+        return super().observers() + (["torch.profiler"] if torch.autograd._profiler_enabled() else [])
+
+    def probe(self, what: str) -> float | None:
+        if what == "read":
+            size = min(max(8 * (self.device.facts["cache_bytes"] or 0), 1 << (31 if self.cuda else 29)), 1 << 31)
+            x = torch.ones(size // 4 // 4096, 4096, device=self.torch_device)
+            row = torch.ones(4096, device=self.torch_device)
+            return size / min(self._best_ms(x.sum), self._best_ms(lambda: x @ row)) / 1e6
+        if what not in self.native_dtypes():
+            return None
+        # A CPU without bf16 instructions can be a hundred times slower in it: grow only while a product is quick.
+        rates = []
+        for n in (4096, 8192) if self.cuda else (256, 1024, 2048):
+            with float32_precision(what):
+                ms = self._best_ms(self._matmul(n, what))
+            rates.append(2 * n**3 / ms / 1e9)
+            if ms > 20:
+                break
+        return max(rates)
+
+    def _matmul(self, n: int, dtype: str) -> Callable[[], Any]:
+        a, b = (torch.randn(n, n, device=self.torch_device).to(DTYPES[dtype]) for _ in range(2))
+        if dtype == "fp8_e4m3":
+            one = torch.ones((), device=self.torch_device)
+            return lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
+        return lambda: a @ b.T
+
+    def _best_ms(self, fn: Callable[[], Any]) -> float:
+        trace = self.capture(fn, calls=5 if self.cuda else 1, verify=False)
+        best = min(timing.time_replays(trace, warmup=1, reps=30, budget_s=0.7).samples_ms)
+        trace.release()
+        return best
+
+
+@contextlib.contextmanager
+def float32_precision(dtype: str) -> Any:
+    """Inside, float32 matmuls and convolutions use TF32 if `dtype` is tf32, and otherwise do not."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = dtype == "tf32"
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+def _as_torch(x: Any) -> Any:
+    return x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(arrays.to_numpy(x)))

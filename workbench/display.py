@@ -1,0 +1,57 @@
+"""What a notebook shows besides plots. Text is always escaped: none of it becomes markup."""
+
+import html
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+
+def number(value: Any) -> str:
+    """Four significant digits, without an exponent for everyday sizes, and enough to tell 0.99999 from 1."""
+    if value is None or value is pd.NA or (isinstance(value, float | np.floating) and math.isnan(value)):
+        return "–"
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, int | np.integer):
+        return f"{value:,}"
+    if isinstance(value, float | np.floating):
+        x = float(value)
+        return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.6f}" if 0.99 < x < 1 else f"{x:.4g}"
+    return ", ".join(map(number, value)) if isinstance(value, list | tuple) else str(value)
+
+
+class Table(pd.DataFrame):
+    """A DataFrame that shows every row, and hides an index that only counts them."""
+
+    @property
+    def _constructor(self) -> type["Table"]:
+        return Table
+
+    def _repr_html_(self) -> str:
+        named = any(self.index.names) or not pd.api.types.is_integer_dtype(self.index)
+        frame = self.reset_index().rename(columns={"index": ""}) if named else self
+        numeric = [all(not isinstance(value, str | list) for value in column) for _, column in frame.items()]
+
+        def line(tag: str, values: Iterable[Any]) -> str:
+            cells = zip(values, ("right" if flag else "left" for flag in numeric), strict=True)
+            return "".join(f'<{tag} style="text-align:{side}">{html.escape(number(v))}</{tag}>' for v, side in cells)
+
+        body = "".join(f"<tr>{line('td', row)}</tr>" for row in frame.itertuples(index=False))
+        return f"<table><thead><tr>{line('th', frame.columns)}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame, *columns: str) -> Table:
+    """The columns named, or else all but samples. A column with no value in it is left out."""
+    frame = Table(rows if isinstance(rows, pd.DataFrame) else list(rows))
+    names = columns or [name for name in frame if not str(name).endswith("samples_ms")]
+    return frame[[name for name in names if name in frame and frame[name].notna().any()]]
+
+
+class Note(str):
+    """A sentence computed from results, shown as a paragraph."""
+
+    def _repr_html_(self) -> str:
+        return f'<p class="note">{html.escape(self)}</p>'

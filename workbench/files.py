@@ -1,0 +1,145 @@
+"""Where the workbench's files are, and how users' files are read and ours written."""
+
+import hashlib
+import json
+import os
+import re
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pydantic
+import yaml
+
+from workbench.errors import WorkbenchError, nearest, one_line
+
+T = TypeVar("T")
+PACKAGE = Path(__file__).parent
+MAX_TEXT_BYTES = 16 << 20
+
+
+def shipped(folder: str) -> Path:
+    """The `notebooks` or `params` that come with the package: inside it in a wheel, beside it in a checkout."""
+    return PACKAGE / folder if (PACKAGE / folder).is_dir() else PACKAGE.parent / folder
+
+
+def project_root() -> Path:
+    """The nearest folder upward that holds notebooks/ and params/, or else the current one."""
+    here = Path.cwd()
+    return next((d for d in (here, *here.parents) if (d / "notebooks").is_dir() and (d / "params").is_dir()), here)
+
+
+def catalogue(folder: str, pattern: str) -> dict[str, Path]:
+    """Files by stem. The project's own replace shipped ones of the same name."""
+    return {
+        path.stem: path for root in (shipped(folder), project_root() / folder) for path in sorted(root.glob(pattern))
+    }
+
+
+def cache_dir(name: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "device-workbench"
+    return Path(os.environ.get("WORKBENCH_CACHE") or default).expanduser() / name
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise WorkbenchError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a settings file")
+        raw = path.read_bytes()
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise WorkbenchError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise WorkbenchError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if len(set(names)) < len(names):  # YAML would silently keep the last
+            twice = next(name for name in names if names.count(name) > 1)
+            raise yaml.MarkedYAMLError(problem=f"{twice} is given twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+    def construct_number(self, node: yaml.ScalarNode) -> object:
+        # YAML 1.1 reads 010 as eight and 1:30 as ninety: leave those to the field's own type.
+        return node.value if re.fullmatch(r"[-+]?0\d+|.*:.*", node.value) else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def read_data(path: Path, schema: type[T]) -> T:
+    """A YAML or JSON file that people edit, checked against a type."""
+    text = read_text(path)
+    try:
+        data = json.loads(text) if path.suffix in (".json", ".ipynb") else yaml.load(text, _Loader)
+        return pydantic.TypeAdapter(schema).validate_python({} if data is None else data)
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise WorkbenchError(f"{path}{line}: {one_line(str(error.problem))}") from None
+    except pydantic.ValidationError as error:
+        raise WorkbenchError(f"{path}: {explain(error, getattr(schema, 'model_fields', ()))}") from None
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise WorkbenchError(f"{path}: {one_line(str(error))}") from None
+
+
+def explain(error: pydantic.ValidationError, known: Iterable[str] = ()) -> str:
+    """Pydantic's first complaint, in a line. A misspelt name comes before the missing one that it causes."""
+    first = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+    where, message = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+    if first["type"] == "extra_forbidden":
+        return f"unknown name {where}" + (f": {nearest(where, known)}" if known and len(first["loc"]) == 1 else "")
+    if first["type"] == "missing":
+        return f"{where} is missing"
+    value = f"={one_line(repr(first['input']), 80)}" if not isinstance(first["input"], dict | list) else ""
+    return f"{where}{value}: {message}" if where else message
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """Every array of an .npz file. Nothing is unpickled."""
+    key = None
+    try:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise WorkbenchError(f"{path} is not an .npz file, or is cut short")
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = {}
+            for key in archive.files:
+                arrays[key] = np.asarray(archive[key])
+            return arrays
+    except WorkbenchError:
+        raise
+    except Exception as error:  # numpy, zipfile and zlib each have their own
+        cause = "it is a pickled object; save plain arrays" if "allow_pickle" in str(error) else one_line(error)
+        raise WorkbenchError(f"cannot read {f'{key} in ' if key else ''}{path}: {cause}") from None
+
+
+def write_atomic(path: Path, content: str | bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise WorkbenchError(f"cannot write {path}: {error.strerror}") from None
+
+
+def fingerprint(paths: Iterable[Path]) -> str:
+    """A quick identity for large files: each one's size and 256 evenly spaced pieces of 64 KiB."""
+    digest = hashlib.sha256()
+    for path in sorted(paths):
+        size = path.stat().st_size
+        digest.update(str(size).encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // 256, 1 << 16)):
+                file.seek(offset)
+                digest.update(file.read(1 << 16))
+    return digest.hexdigest()[:16]

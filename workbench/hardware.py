@@ -1,0 +1,148 @@
+"""Which device a name means, and how much memory the host has. No framework is imported to find out."""
+
+import contextlib
+import ctypes
+import dataclasses
+import os
+import platform
+import re
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from workbench.errors import WorkbenchError, nearest
+
+KINDS = ("tt", "cuda", "cpu")  # in the order that `auto` tries them
+# Each slows what it observes.
+OBSERVERS = (
+    "TT_METAL_WATCHER",
+    "TT_METAL_DEVICE_PROFILER",
+    "TT_METAL_DPRINT_CORES",
+    "CUDA_INJECTION64_PATH",
+    "CUDA_LAUNCH_BLOCKING",
+    "NSYS_PROFILING_SESSION_ID",
+)
+
+
+@dataclasses.dataclass
+class Device:
+    kind: str  # cpu, cuda or tt
+    name: str
+    mode: str = "real"  # real, mock, simulated, or none in a dry run
+    index: int = 0
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def spec(self) -> str:
+        """The `device` parameter that names exactly this one."""
+        return "tt-mock" if self.mode == "mock" else "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
+
+    @property
+    def lock_key(self) -> str:
+        return self.facts.get("uuid") or self.spec.replace(":", "-")
+
+
+def parse(spec: object) -> str:
+    name = str(spec).strip().lower().replace("_", "-")
+    if not re.fullmatch(r"auto|cpu|tt-mock|(cuda|tt)(:[0-9]{1,3})?", name):
+        raise WorkbenchError(
+            f"unknown device {spec!r}: {nearest(spec, 'auto cpu cuda cuda:1 tt tt:1 tt-mock'.split())}"
+        )
+    return name
+
+
+def resolve(spec: str, kinds: Sequence[str] = KINDS) -> Device:
+    """The device that `spec` names, among the kinds that the caller can use. An absent one is an error."""
+    spec = parse(spec)
+    if spec == "auto":
+        found = [device for kind in KINDS if kind in kinds for device in present(kind)]
+        return found[0] if found else resolve(kinds[0], kinds)
+    kind, _, index = spec.removesuffix("-mock").partition(":")
+    if kind not in kinds:
+        raise WorkbenchError(f"device={spec} cannot run this: it needs {' or '.join(kinds)}")
+    if spec == "tt-mock":
+        return Device("tt", "Tenstorrent mock", "mock")
+    found = present(kind)
+    if int(index or 0) < len(found):
+        return found[int(index or 0)]
+    if found:
+        raise WorkbenchError(f"device={spec} is absent: this host has {', '.join(d.spec for d in found)}")
+    advice = {
+        "cuda": "no NVIDIA GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES); device=cpu runs without one",
+        "tt": "no Tenstorrent card is under /dev/tenstorrent (check tt-smi); device=tt-mock runs without one",
+    }
+    raise WorkbenchError(f"device={spec} is absent: {advice[kind]}")
+
+
+def present(kind: str) -> list[Device]:
+    devices = {"cpu": _cpus, "cuda": _gpus, "tt": _cards}[kind]()
+    for device in devices:
+        device.facts["observers"] = [name for name in OBSERVERS if os.environ.get(name, "0") not in ("", "0")]
+    return devices
+
+
+def read_system(path: str | Path) -> str:
+    """A file under /proc or /sys, or "" where this system has none."""
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cpus() -> list[Device]:
+    model = re.search(r"model name\s*: (.*)", read_system("/proc/cpuinfo"))
+    cpu0 = Path("/sys/devices/system/cpu/cpu0")
+    caches = [read_system(path).removesuffix("K") for path in cpu0.glob("cache/index*/size")]
+    facts = {
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "cache_bytes": max((int(size) << 10 for size in caches if size.isdigit()), default=None),
+        "governor": read_system(cpu0 / "cpufreq/scaling_governor") or None,
+    }
+    return [Device("cpu", model[1] if model else platform.processor() or platform.machine(), facts=facts)]
+
+
+def _gpus() -> list[Device]:
+    # The driver's own list follows CUDA_VISIBLE_DEVICES, and exists on a Jetson, where NVML may not.
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    count, handle, devices = ctypes.c_int(), ctypes.c_int(), []
+    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    for index in range(count.value):
+        name, raw = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+        cuda.cuDeviceGet(ctypes.byref(handle), index)
+        cuda.cuDeviceGetName(name, 256, handle)
+        cuda.cuDeviceGetUuid(raw, handle)
+        facts = {"uuid": f"GPU-{uuid.UUID(bytes=raw.raw)}"}
+        if mode := read_system("/var/lib/nvpmodel/status"):
+            facts["jetson_power_mode"] = mode
+        devices.append(Device("cuda", name.value.decode(), index=index, facts=facts))
+    return devices
+
+
+def _cards() -> list[Device]:
+    if os.environ.get("TT_METAL_SIMULATOR"):
+        return [Device("tt", "Tenstorrent simulator", "simulated")]
+    return [Device("tt", "Tenstorrent", index=i) for i, _ in enumerate(Path("/dev/tenstorrent").glob("[0-9]*"))]
+
+
+def cpu_throttle_counters() -> dict[str, int]:
+    quota = re.search(r"nr_throttled (\d+)", read_system("/sys/fs/cgroup/cpu.stat"))
+    heat = read_system("/sys/devices/system/cpu/cpu0/thermal_throttle/package_throttle_count")
+    return {"the container's CPU quota": int(quota[1]) if quota else 0, "heat": int(heat or 0)}
+
+
+def require_memory(nbytes: float, what: str, free: float | None = None) -> None:
+    """Refuse work that cannot fit. `free` is the device's figure; the default is the host's, within its cgroup."""
+    if free is None:
+        free = psutil.virtual_memory().available
+        with contextlib.suppress(ValueError):
+            free = min(free, int(read_system("/sys/fs/cgroup/memory.max")))
+    if nbytes > free:
+        raise WorkbenchError(f"{what} needs about {nbytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free")

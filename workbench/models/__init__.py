@@ -1,0 +1,1 @@
+"""The networks under test, their weights and their input readers."""

@@ -1,0 +1,136 @@
+"""Parameters, parsed as people type them. A notebook's parameters cell has the defaults; a `Params`, the types."""
+
+import ast
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+import pydantic
+
+from workbench import files, formats, hardware
+from workbench.errors import WorkbenchError, nearest
+
+
+def checked(parse: Callable[[Any], Any]) -> pydantic.BeforeValidator:
+    """Use a function that raises `WorkbenchError` as a field's parser."""
+
+    def validate(value: Any) -> Any:
+        try:
+            return parse(value)
+        except WorkbenchError as error:
+            raise ValueError(str(error)) from None
+
+    return pydantic.BeforeValidator(validate)
+
+
+def match(value: object, choices: Iterable[str]) -> str:
+    """The choice that `value` spells, whatever its case and punctuation: N1.6 is n16."""
+
+    def bare(word: object) -> str:
+        return re.sub(r"[-_.\s]", "", str(word).lower())
+
+    names = list(choices)
+    for name in sorted(names, key=lambda name: name != value):
+        if bare(name) == bare(value):
+            return name
+    raise WorkbenchError(nearest(value, names))
+
+
+def one_of(*choices: str) -> pydantic.BeforeValidator:
+    return checked(lambda value: match(value, choices))
+
+
+def _split(value: Any) -> Any:
+    if isinstance(value, str):
+        value = [word for word in re.split(r"""[\s,;\[\]()'"]+""", value) if word]
+    items = list(value) if isinstance(value, list | tuple | range) else [value]
+    if not items:
+        raise ValueError("give at least one value")
+    return items
+
+
+def _path(value: Any) -> Path:
+    """A relative path is the caller's; from notebooks/ in JupyterLab it may also be the project's."""
+    path = Path(str(value).strip()).expanduser()
+    in_project = files.project_root() / path
+    return (in_project if not path.exists() and in_project.exists() else path).absolute()
+
+
+def _existing(path: Path) -> Path:
+    if not path.exists():
+        raise ValueError("no such file or folder")
+    return path
+
+
+# Annotated[list[int], LIST, UNIQUE] takes 2, "1,2,3", "1 2 3" and [1, 2], and drops repeats.
+LIST = pydantic.BeforeValidator(_split)
+UNIQUE = pydantic.AfterValidator(lambda items: list(dict.fromkeys(items)))
+AnyPath = Annotated[Path, pydantic.BeforeValidator(_path)]
+ExistingPath = Annotated[AnyPath, pydantic.AfterValidator(_existing)]
+Format = Annotated[str, checked(formats.canonical)]
+
+
+class Strict(pydantic.BaseModel):
+    """The base of everything that is read from users' YAML: an unknown name is an error."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True, allow_inf_nan=False
+    )
+
+
+class Params(Strict):
+    """What every study takes. A study subclasses it."""
+
+    row_key: ClassVar[tuple[str, ...]] = ()  # the fields that tell one row from another
+    free_on_resume: ClassVar[tuple[str, ...]] = ()  # parameters that select rows, and change no result
+
+    device: Annotated[str, checked(hardware.parse)] = "auto"
+    out: AnyPath | None = None
+    budget_s: pydantic.PositiveFloat | None = None
+    port: str | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _blank_is_none(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        def blank(name: str, value: Any) -> bool:
+            optional = name in cls.model_fields and type(None) in getattr(
+                cls.model_fields[name].annotation, "__args__", ()
+            )
+            return optional and isinstance(value, str) and value.strip().lower() in ("", "none", "null")
+
+        return {name: None if blank(name, value) else value for name, value in values.items()}
+
+    @classmethod
+    def parse(cls, namespace: Mapping[str, Any]) -> Self:
+        """Take this study's parameters from a notebook's variables."""
+        try:
+            return cls.model_validate({name: namespace[name] for name in cls.model_fields if name in namespace})
+        except pydantic.ValidationError as error:
+            raise WorkbenchError(f"bad parameter: {files.explain(error)}") from None
+
+
+def declared(notebook: Mapping[str, Any]) -> dict[str, Any]:
+    """The names in a notebook's parameters cell, each with its default where that is a literal."""
+    defaults = {}
+    for cell in notebook["cells"]:
+        if "parameters" in cell["metadata"].get("tags", ()):
+            for node in ast.parse("".join(cell["source"])).body:
+                if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                    name = ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
+                    try:
+                        defaults[name] = ast.literal_eval(node.value)
+                    except ValueError:
+                        defaults[name] = None
+    return defaults
+
+
+def check_names(given: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
+    """`given` under the notebook's own spellings: dry-run is dry_run."""
+    names, result = list(known), {}
+    for name, value in given.items():
+        try:
+            result[name if str(name).startswith("PAPERMILL_") else match(name, names)] = value
+        except WorkbenchError as advice:
+            raise WorkbenchError(f"unknown parameter {name}: {advice}") from None
+    return result

@@ -1,0 +1,53 @@
+"""Finding the user's own implementation, and saying which one it is."""
+
+import importlib
+import inspect
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from workbench import files
+from workbench.errors import WorkbenchError, one_line
+
+
+def load(spec: str) -> Callable[..., Any]:
+    """The factory that `package.module:factory` or `path/to/file.py:factory` names."""
+    module, _, name = spec.strip().rpartition(":")
+    if not module or not name.isidentifier():
+        raise WorkbenchError(f"{spec!r} is not of the form package.module:factory")
+    folders = [Path.cwd(), files.project_root()]
+    if module.endswith(".py"):
+        path = Path(module).expanduser()
+        folders, module = [(folder / path).parent for folder in folders], path.stem
+    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
+    importlib.invalidate_caches()
+    try:
+        return getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise WorkbenchError(f"cannot load {spec}: {one_line(error)}") from error
+
+
+def describe(spec: str | None) -> str:
+    """A record's `implementation`: builtin, or the port and its commit."""
+    if spec is None:
+        return "builtin"
+    source = getattr(inspect.getmodule(load(spec)), "__file__", None)
+    commit = source and git_commit(Path(source))
+    return f"{spec}@{commit}" if commit else spec
+
+
+def git_commit(file: Path) -> str | None:
+    """The commit of the repository that tracks `file`, with -dirty if it has changes."""
+
+    def git(*words: str) -> str:
+        return subprocess.check_output(
+            ["git", *words], cwd=file.parent, text=True, stderr=subprocess.DEVNULL, timeout=10
+        )
+
+    try:
+        git("ls-files", "--error-unmatch", "--", file.name)
+        return git("describe", "--always", "--dirty", "--abbrev=12", "--exclude=*").strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

@@ -1,0 +1,153 @@
+"""A locked, open device. Each back end in `devices/` subclasses `Session`."""
+
+import atexit
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from workbench import arrays, hardware, lock
+from workbench.errors import WorkbenchError, nearest, require
+from workbench.trace import Trace
+
+if TYPE_CHECKING:
+    from workbench.roofline import Ceilings
+
+# framework: (its session class, the kinds of device that it can use). The extra has the framework's name.
+BACKENDS = {
+    "torch": ("workbench.devices.torch_session:TorchSession", ("cuda", "cpu")),
+    "jax": ("workbench.devices.jax_session:JaxSession", ("cuda", "cpu")),
+    "ttnn": ("workbench.devices.ttnn_session:TtnnSession", ("tt",)),
+    "onnxruntime": ("workbench.devices.ort_session:OrtSession", ("cuda", "cpu")),
+}
+
+open_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Session:
+    framework: ClassVar[str] = "numpy"
+    latest_device: ClassVar[hardware.Device | None] = None  # what a worker tells its parent
+    trace_class: type[Trace] = Trace
+
+    def __init__(self, device: hardware.Device, **options: Any) -> None:
+        self.device, self.closed, self.in_with = device, False, False
+        self.traces: weakref.WeakSet[Trace] = weakref.WeakSet()
+        self._lock = lock.acquire(device.lock_key) if device.mode == "real" else None
+        try:
+            self.open(**options)
+        except BaseException:
+            self._lock = None
+            raise
+        open_sessions.add(self)
+
+    def capture(
+        self,
+        fn: Callable[..., Any],
+        *inputs: Any,
+        second: Sequence[Any] | None = None,
+        calls: int = 1,
+        verify: bool = True,
+    ) -> Trace:
+        """Warm up `fn(*inputs)`, capture `calls` of it, and check a replay on a second input against eager.
+
+        `second` is that input; by default the floats of `inputs` are scaled at random.
+        """
+        if self.closed:
+            raise WorkbenchError("this session is closed: open another")
+        trace = self.trace_class(self, fn, inputs, calls)
+        self.traces.add(trace)
+        trace.build(inputs, second, verify)
+        return trace
+
+    def ceilings(self, dtypes: Sequence[str] = ("float32", "bf16")) -> "Ceilings | None":
+        """Read bandwidth and matmul rates, measured here and cached. None where nothing can be timed."""
+        from workbench import roofline
+
+        return roofline.measured(self, dtypes) if self.device.mode == "real" else None
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        open_sessions.discard(self)
+        try:
+            for trace in list(self.traces):
+                trace.release()
+            self.shut()
+        finally:
+            self._lock = None
+
+    def __enter__(self) -> Self:
+        self.in_with = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{self.framework} on {self.device.name} ({self.device.spec}, {self.device.mode})"
+
+    # What a back end replaces. The defaults are those of numpy on the host.
+
+    def open(self) -> None:
+        """Open the device, and add to `self.device.facts`."""
+
+    def shut(self) -> None:
+        """Give back the device and its memory."""
+
+    def upload(self, x: Any) -> Any:
+        """A new copy of `x` on the device."""
+        return np.array(arrays.to_numpy(x))
+
+    def write(self, buffer: Any, x: Any) -> Any:
+        """Put `x` where `buffer` is, and return what now holds it."""
+        return self.upload(arrays.to_numpy(x).astype(buffer.dtype))
+
+    def synchronize(self, outputs: Any = None) -> None:
+        """Wait until the device is idle and `outputs` exist."""
+
+    def free_bytes(self) -> int | None:
+        """Free device memory, or None where that is the host's."""
+        return None
+
+    def throttle_counters(self) -> dict[str, int]:
+        """Counters, by cause, that rise while the device is being slowed."""
+        return hardware.cpu_throttle_counters() if self.device.kind == "cpu" else {}
+
+    def observers(self) -> list[str]:
+        """Profilers and watchers that are slowing the device now."""
+        return self.device.facts.get("observers", [])
+
+    def probe(self, what: str) -> float | None:
+        """Measure one ceiling: GB/s for "read", TFLOP/s for a dtype; None if the device lacks that dtype."""
+        with _session_class("torch")(hardware.resolve(self.device.spec)) as session:
+            return session.probe(what)
+
+
+def open_session(device: str = "auto", framework: str | None = None, **options: Any) -> Session:
+    """Lock and open a device. The default framework is ttnn on Tenstorrent and torch elsewhere."""
+    if framework is not None and framework not in BACKENDS:
+        raise WorkbenchError(f"unknown framework {framework!r}: {nearest(framework, BACKENDS)}")
+    found = hardware.resolve(device, BACKENDS[framework][1] if framework else hardware.KINDS)
+    framework = framework or ("ttnn" if found.kind == "tt" else "torch")
+    session_class = _session_class(framework)
+    if "ipykernel" in sys.modules:  # a cell that runs again replaces the session that it opened
+        for earlier in list(open_sessions):
+            if (earlier.framework, earlier.device.spec) == (framework, found.spec) and not earlier.in_with:
+                earlier.close()
+    opened = session_class(found, **options)
+    Session.latest_device = opened.device
+    return opened
+
+
+def _session_class(framework: str) -> type[Session]:
+    module, _, name = BACKENDS[framework][0].partition(":")
+    return getattr(require(module, framework), name)
+
+
+@atexit.register
+def close_all() -> None:
+    for session in list(open_sessions):
+        session.close()

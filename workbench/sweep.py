@@ -1,0 +1,117 @@
+"""Rows measured in a worker process, so that a crash, a hang or an out-of-memory kill costs one row."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from workbench import progress, record
+from workbench.errors import WorkbenchError
+from workbench.record import Row
+from workbench.run import Run
+from workbench.worker import Worker, WorkerFailed, health_check
+
+HEALTH_TIMEOUT_S = 120
+RESET = {"tt": "tt-smi -r", "cuda": "nvidia-smi --gpu-reset", "cpu": "a look at what is loading the host"}
+
+Measure = Callable[[Row], Mapping[str, Any]]
+
+
+def run_sweep(
+    run: Run[Any],
+    cells: Sequence[Row],
+    setup: Callable[[], Measure],
+    *,
+    timeout_s: float = 600,
+    fresh: bool = False,
+    label: str = "sweep",
+    health: Callable[[str], object] = health_check,
+) -> list[Row]:
+    """Add a row for each cell: the cell's own fields, and those that `measure(cell)` returns.
+
+    `setup()` runs once in each worker, opens its own session, and returns `measure`; it may be any function or
+    closure that cloudpickle can send. With `fresh`, each cell gets a new worker. A cell that the run already has a
+    row for, or that the run in its `resume` parameter finished, is not measured again.
+    """
+    device = run.device or run.claim()
+    earlier = _resumed_rows(run)
+    worker: Worker | None = None
+    rows = []
+    try:
+        for cell in progress.track(cells, label):
+            if done := _find(run.rows, cell):
+                rows.append(done)
+                continue
+            if done := _find(earlier, cell):
+                rows.append(run.add_row(**done))
+                continue
+            try:
+                if worker is None:
+                    worker = Worker()
+                    _start(worker, setup, timeout_s, fatal=not fresh)
+                result = worker.measure(cell, timeout_s)
+            except WorkerFailed as failure:
+                result = {"status": failure.status, "reason": str(failure)}
+            if worker and worker.device and worker.device != run.device:
+                run.use_device(worker.device)
+            rows.append(run.add_row(**{**cell, **result}))
+            if worker and (fresh or rows[-1]["status"] in ("error", "timeout")):  # its state cannot be trusted
+                worker.stop()
+                worker = None
+            if rows[-1]["status"] == "timeout" and device.mode == "real":
+                _require_health(run, health, device.spec)
+    finally:
+        if worker:
+            worker.stop()
+    return rows
+
+
+def _start(worker: Worker, setup: Callable[[], Measure], timeout_s: float, fatal: bool) -> None:
+    try:
+        # Imports and opening a device are not the row's time.
+        worker.start(setup, max(timeout_s, HEALTH_TIMEOUT_S))
+    except WorkerFailed as failure:
+        if fatal:  # every row would fail in the same way
+            raise WorkbenchError(str(failure)) from None
+        raise
+
+
+def _find(rows: Sequence[Row], cell: Row) -> Row | None:
+    wanted = record.plain(cell).items()
+    return next((row for row in rows if all(row.get(name) == value for name, value in wanted)), None)
+
+
+def _resumed_rows(run: Run[Any]) -> list[Row]:
+    folder = getattr(run.params, "resume", None)
+    if folder is None:
+        return []
+    earlier = record.load(folder)
+    free = {"out", "resume", "budget_s", "timeout_s", *run.params.free_on_resume}
+    then, now = (
+        {name: r.get(name) for name in ("study", "weights")}
+        | {"device kind": r["device"].get("kind"), "device mode": r["device"].get("mode")}
+        | {name: value for name, value in r["params"].items() if name not in free}
+        for r in (earlier, run.record)
+    )
+    for name in now:
+        if earlier["rows"] and then.get(name, now[name]) != now[name]:
+            raise WorkbenchError(
+                f"cannot resume {folder}: its {name} was {json.dumps(then[name])}, not {json.dumps(now[name])}"
+            )
+    if run.device and not run.rows:  # if no row is missing, no worker will say what the device is
+        run.record["device"] = earlier["device"] if earlier["rows"] else run.record["device"]
+    run.record["warnings"] += earlier.get("warnings", [])
+    return earlier["rows"]
+
+
+def _require_health(run: Run[Any], health: Callable[[str], object], spec: str) -> None:
+    worker = Worker()
+    try:
+        worker.start(lambda: health(spec), HEALTH_TIMEOUT_S)
+    except WorkerFailed as failure:
+        reset = RESET[spec.partition(":")[0]]
+        raise WorkbenchError(
+            f"{spec} failed its health check after a hang ({failure}). Reset it ({reset}), then go on with: "
+            f"workbench run {run.record['study']} --resume {run.folder}"
+        ) from None
+    finally:
+        worker.stop()

@@ -1,0 +1,193 @@
+"""Timing replays. A `Timing` holds raw samples; every statistic is derived from them."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError, WrongReplay
+from workbench.trace import Trace
+
+MIN_SAMPLES = 3
+NOISE_LIMIT = 0.025  # trtexec's
+DRIFT_LIMIT = 0.05
+
+
+@dataclasses.dataclass
+class Timing:
+    """Milliseconds for one call. `samples_ms` are on the host clock, launch and wait: what a control loop sees.
+
+    On a mock or a simulator there are no samples, and each statistic is None.
+    """
+
+    samples_ms: list[float]
+    device_samples_ms: list[float] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    first_call_ms: float | None = None
+    compile_ms: float | None = None
+    capture_ms: float | None = None
+
+    @property
+    def median_ms(self) -> float | None:
+        return _percentile(self.samples_ms, 50)
+
+    @property
+    def p90_ms(self) -> float | None:
+        return _percentile(self.samples_ms, 90)
+
+    @property
+    def p95_ms(self) -> float | None:
+        return _percentile(self.samples_ms, 95)
+
+    @property
+    def min_ms(self) -> float | None:
+        return min(self.samples_ms, default=None)
+
+    @property
+    def mean_ms(self) -> float | None:
+        return float(np.mean(self.samples_ms)) if self.samples_ms else None
+
+    @property
+    def device_median_ms(self) -> float | None:
+        return _percentile(self.device_samples_ms, 50)
+
+    @property
+    def ci_ms(self) -> tuple[float, float] | None:
+        return median_interval(self.samples_ms) if self.samples_ms else None
+
+    def row(self) -> dict[str, Any]:
+        """The fields of a timed row."""
+        low, high = self.ci_ms or (None, None)
+        names = "median_ms p90_ms p95_ms min_ms device_median_ms first_call_ms compile_ms capture_ms".split()
+        return {name: getattr(self, name) for name in names} | {
+            "ci_low_ms": low,
+            "ci_high_ms": high,
+            "clock": "host" if self.samples_ms else None,
+            "samples_ms": self.samples_ms or None,
+            "device_samples_ms": self.device_samples_ms or None,
+            "warnings": self.warnings,
+        }
+
+    def __repr__(self) -> str:
+        if not self.ci_ms:
+            return "not timed: the device is not real"
+        return (
+            f"median {self.median_ms:.4g} ms ({self.ci_ms[0]:.4g} to {self.ci_ms[1]:.4g}), p90 {self.p90_ms:.4g}, "
+            f"min {self.min_ms:.4g}; {len(self.samples_ms)} samples on the host clock"
+        )
+
+
+def time_replays(
+    trace: Trace,
+    warmup: int = 10,
+    reps: int = 50,
+    *,
+    budget_s: float | None = None,
+    warm_with: Sequence[Trace] | None = None,
+    percentile: int = 95,
+    floor_ms: float | None = None,
+    working_set_bytes: int | None = None,
+) -> Timing:
+    """Time `reps` replays, after `warmup` passes over `warm_with` (the trace itself by default).
+
+    `budget_s` caps both together. `percentile` is the highest that the caller will quote; it, `floor_ms` and
+    `working_set_bytes` only serve the warnings.
+    """
+    if warmup < 0 or reps < 1:
+        raise WorkbenchError(f"warmup={warmup}, reps={reps}: warmup must be 0 or more, and reps 1 or more")
+    stages, session = warm_with or [trace], trace.session
+    for stage in (*stages, trace):
+        require_sound(stage)
+    if session.device.mode != "real":
+        return Timing([], warnings=list(trace.warnings))
+
+    start, budget, warmed = time.perf_counter(), budget_s or math.inf, 0
+    while warmed < warmup and (not warmed or time.perf_counter() - start < budget / 4):
+        for stage in stages:
+            stage.launch()
+        trace.wait()
+        warmed += 1
+
+    counters = session.throttle_counters()
+    samples: list[float] = []
+    while len(samples) < reps:
+        samples.append(sample_ms(trace))
+        if len(samples) >= MIN_SAMPLES and time.perf_counter() - start + samples[-1] * trace.calls / 1e3 > budget:
+            break
+    causes = [cause for cause, count in session.throttle_counters().items() if count > counters.get(cause, count)]
+
+    warnings = [*trace.warnings, *sample_warnings(samples, percentile)]
+    if len(samples) < reps or warmed < warmup:
+        warnings.append(
+            f"budget_s={budget:g} cut the timing to {warmed} of {warmup} warm-ups and {len(samples)} of {reps} samples"
+        )
+    if causes:
+        warnings.append(f"the device was throttled by {' and '.join(causes)} while it was timed")
+    if observers := session.observers():
+        warnings.append(f"timed under {', '.join(observers)}: do not compare this time with others")
+    cache = session.device.facts.get("cache_bytes")
+    if working_set_bytes and cache and working_set_bytes <= cache:
+        warnings.append(
+            f"the working set of {working_set_bytes / 1e6:.3g} MB fits in the {cache / 1e6:.3g} MB cache, "
+            "so this is a warm-cache time"
+        )
+    if floor_ms and np.median(samples) < floor_ms:
+        warnings.append(
+            f"the median of {np.median(samples):.4g} ms is under the floor of {floor_ms:.4g} ms: "
+            "work was skipped or not waited for, data stayed in cache, or the ceilings are too low"
+        )
+    device_samples = trace.device_samples_ms(len(samples))
+    return Timing(samples, device_samples, warnings, trace.first_call_ms, trace.compile_ms, trace.capture_ms)
+
+
+def require_sound(trace: Trace) -> None:
+    if trace.check is not None and not trace.check.passed:
+        raise WrongReplay(
+            f"a replay on a second input differs from eager ({trace.check.reason}); "
+            "if the function keeps state or draws random numbers, capture it with verify=False"
+        )
+    trace.prepare()
+
+
+def sample_ms(trace: Trace) -> float:
+    start = time.perf_counter()
+    trace.launch()
+    trace.wait()
+    return (time.perf_counter() - start) * 1e3 / trace.calls
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """A 95% interval from order statistics, which assumes no distribution. Under 6 samples it is just their range."""
+    from scipy.special import bdtr
+
+    ordered, n = sorted(samples), len(samples)
+    rank = max(int(np.sum(bdtr(np.arange(n), n, 0.5) <= 0.025)) - 1, 0)
+    return ordered[rank], ordered[n - 1 - rank]
+
+
+def samples_needed(percentile: float) -> int:
+    """How many samples it takes for the largest to lie above the percentile, with 95% confidence."""
+    return math.ceil(math.log(0.05) / math.log(percentile / 100))
+
+
+def sample_warnings(samples: Sequence[float], percentile: int = 95) -> list[str]:
+    warnings, n, median = [], len(samples), float(np.median(samples))
+    if n < (needed := samples_needed(percentile)):
+        warnings.append(f"too few samples for p{percentile}: it needs {needed}, and there are {n}")
+    low, high = np.percentile(samples, [25, 75])
+    if (noise := (high - low) / 1.349 / median) > NOISE_LIMIT:  # a Gaussian's deviation, deaf to outliers
+        warnings.append(f"noisy samples: they vary by {noise:.1%}; stop other work on the host, or raise reps")
+    if n >= 9:
+        early, late = np.array(samples[: n // 3]), np.array(samples[-(n // 3) :])
+        drift = np.median(late) / np.median(early) - 1
+        separation = abs(np.sign(late[:1000, None] - early[:1000]).mean())
+        if abs(drift) > DRIFT_LIMIT and separation > 0.7:
+            warnings.append(f"drift: the last third of the samples is {drift:+.0%} against the first; raise warmup")
+    return warnings
+
+
+def _percentile(samples: Sequence[float], q: float) -> float | None:
+    return float(np.percentile(samples, q)) if len(samples) else None

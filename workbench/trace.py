@@ -1,0 +1,137 @@
+"""Captured work that can be replayed. The base class is the plain call; a back end subclasses it to record a graph."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench import arrays
+from workbench.accuracy import Check, check_close
+from workbench.errors import WorkbenchError
+
+if TYPE_CHECKING:
+    from workbench.session import Session
+
+
+class Trace:
+    """`outputs` are the latest replay's, on the device: a later stage may read them. `replay` returns its own copy."""
+
+    def __init__(self, session: "Session", fn: Callable[..., Any], inputs: Sequence[Any], calls: int = 1) -> None:
+        if calls < 1:
+            raise WorkbenchError(f"calls={calls}: a trace holds at least one call")
+        self.session, self.fn, self.calls, self.released = session, fn, calls, False
+        self.inputs: tuple[Any, ...] = arrays.map_tensors(session.upload, tuple(inputs))
+        self.outputs: Any = None
+        self.first_call_ms: float | None = None
+        self.compile_ms: float | None = None
+        self.capture_ms: float | None = None
+        self.check: Check | None = None  # a replay on a second input against eager
+        self.warnings: list[str] = []
+
+    def build(self, inputs: Sequence[Any], second: Sequence[Any] | None, verify: bool) -> None:
+        start = time.perf_counter()
+        self.outputs = self.eager(self.inputs)
+        self.wait()
+        self.first_call_ms = (time.perf_counter() - start) * 1e3
+        if not verify or self.session.device.mode == "mock":  # the mock computes only zeros
+            self.warnings += [] if verify else ["the replay was not compared with eager (verify=False)"]
+            self.record()
+            return
+
+        second = _vary(inputs) if second is None else second
+        first = _host_copies(self.outputs)
+        # Inputs go through `load` on both sides, so that both see the same rounding.
+        self.load(second)
+        expected = _host_copies(self.eager(self.inputs))
+        self.record()
+        self.check = self._compare(_host_copies(self.replay(*second)), expected, first)
+        self.load(inputs)
+
+    def _compare(self, replayed: list[np.ndarray], expected: list[np.ndarray], first: list[np.ndarray]) -> Check:
+        if all(map(_same, first, expected)):
+            self.warnings.append("no output changed with the input, so a stale replay would go unnoticed")
+        for index, (actual, wanted, stale) in enumerate(zip(replayed, expected, first, strict=True)):
+            if _same(actual, wanted):
+                continue
+            check = check_close(actual, wanted)
+            if not check.passed:
+                return Check(False, f"output {index}: {check.reason}")
+            if _same(actual, stale) and not _same(stale, wanted):
+                return Check(False, f"output {index} is still that of the first input")
+        return Check(True)
+
+    def load(self, inputs: Sequence[Any]) -> None:
+        """Write new inputs into the trace's own buffers."""
+        new, shapes = arrays.tensors(tuple(inputs)), [tuple(x.shape) for x in arrays.tensors(self.inputs)]
+        if (given := [tuple(x.shape) for x in new]) != shapes:
+            raise WorkbenchError(f"the trace was captured for inputs of shapes {shapes}, not {given}")
+        for value, captured in zip(inputs, self.inputs, strict=False):
+            if isinstance(value, int | float | str) and value != captured:
+                raise WorkbenchError(f"the trace holds {captured!r} as a constant, not {value!r}: pass a tensor")
+        source = iter(new)
+        self.inputs = arrays.map_tensors(lambda buffer: self.session.write(buffer, next(source)), self.inputs)
+
+    def replay(self, *inputs: Any) -> Any:
+        """Run once, on new inputs if any are given, and wait for the result."""
+        self.prepare()
+        if inputs:
+            self.load(inputs)
+        self.launch()
+        self.wait()
+        return arrays.map_tensors(self.keep, self.outputs)
+
+    # What a back end replaces.
+
+    def eager(self, inputs: Sequence[Any]) -> Any:
+        return self.fn(*inputs)
+
+    def record(self) -> None:
+        """Compile or capture, and set `compile_ms` or `capture_ms`."""
+
+    def prepare(self) -> None:
+        """Make sure, outside any timed span, that `launch` is safe."""
+        if self.released:
+            raise WorkbenchError("this trace was released, or its session closed: capture it again")
+
+    def launch(self) -> None:
+        for _ in range(self.calls):
+            self.outputs = self.eager(self.inputs)
+
+    def wait(self) -> None:
+        self.session.synchronize(self.outputs)
+
+    def keep(self, output: Any) -> Any:
+        """A copy that the next replay will not overwrite."""
+        return self.session.upload(output)
+
+    def device_samples_ms(self, reps: int) -> list[float]:
+        """Times of one call on the device's own clock; none where it has no clock apart from the host's."""
+        return []
+
+    def release(self) -> None:
+        self.released, self.inputs, self.outputs, self.fn = True, (), None, lambda *_: None
+
+
+def _host_copies(tree: Any) -> list[np.ndarray]:
+    return [np.array(arrays.to_numpy(x)) for x in arrays.tensors(tree)]
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+
+
+def _vary(inputs: Sequence[Any]) -> Sequence[Any]:
+    """Other inputs that stay valid: floats shrink at random; lacking floats, values change place."""
+    rng = np.random.default_rng(0)
+    host = arrays.map_tensors(arrays.to_numpy, tuple(inputs))
+    if not any(x.dtype.kind == "f" for x in arrays.tensors(host)):
+        return arrays.map_tensors(lambda x: np.roll(x, 1), host)
+
+    def shrink(x: np.ndarray) -> np.ndarray:
+        if x.dtype.kind != "f":
+            return x
+        factor = 0.5 + 0.5 * rng.random(x.shape, np.float32)
+        return np.asarray(x * factor if x.any() else factor, x.dtype)
+
+    return arrays.map_tensors(shrink, host)
