@@ -1,0 +1,114 @@
+"""Which module of a port is at fault? For any model with taps: dicts of arrays by name, in execution order.
+
+Error along the chain cannot say, since every module after a fault inherits it. *Local* error can: it compares the
+port's module with the reference's on the same inputs. It is judged against the local error of a sound port in the
+same number format, which the caller gets by emulation.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.accuracy import Check, check_close
+
+Taps = Mapping[str, Any]
+Graph = Mapping[str, Sequence[str]]  # tap: the taps that its module reads
+Step = Callable[..., Any]  # step(tap, *inputs) runs one module
+
+FACTOR = 2.0  # between a sound module's error and three times that
+SLICE_FACTOR = 2.0  # more room for the worst row and channel: a maximum varies more than a mean
+NOISE_RANGE = (0.7, 3.0)  # how far a port's kernels may, all together, be from the emulation
+
+
+def walk(graph: Graph, step: Step, forced: Taps | None = None) -> dict[str, Any]:
+    """Run every module. Each reads `forced` where that has its input, and else what was just computed."""
+    forced, taps = forced or {}, dict[str, Any]()
+    for tap, inputs in graph.items():
+        taps[tap] = step(tap, *(forced[name] if name in forced else taps[name] for name in inputs))
+    return taps
+
+
+def localise(
+    chained: Taps,
+    reference: Taps,
+    *,
+    local: Taps,
+    exact: Taps,
+    sound: Taps,
+    floor: float,
+    factor: float = FACTOR,
+) -> list[dict[str, Any]]:
+    """One row a tap, in the reference's order; the status `wrong` marks a faulty module.
+
+    `chained` and `reference` are each side's plain run. `local`, `exact` and `sound` are what the port's, the
+    reference's and a sound port's modules give on one common set of inputs: either side's taps will do.
+    No module is expected to err by less than `floor`, the relative error of one rounding.
+    """
+    found = {tap: check_close(local[tap], exact[tap]) for tap in reference if tap in local}
+    expected = {tap: check_close(sound[tap], exact[tap]) if tap in sound else Check(True) for tap in found}
+    usual = {tap: max(check.rel_l2 or 0, floor) for tap, check in expected.items()}
+    ratios = [check.rel_l2 / usual[tap] for tap, check in found.items() if check.rel_l2 is not None]
+    allowed = factor * float(np.clip(np.median(ratios or [1]), *NOISE_RANGE))
+
+    rows = []
+    for tap in reference:
+        row = {"tap": tap} | (check_close(chained[tap], reference[tap]) if tap in chained else Check(False)).row()
+        if tap not in found:
+            row |= {"status": "skipped", "reason": "the port has no such tap"}
+        elif not np.isfinite(exact[tap]).all():
+            row |= {"status": "skipped", "reason": "its inputs are not finite"}
+        else:
+            reason = _fault(found[tap], expected[tap], usual[tap], allowed)
+            row |= {
+                "local_rel_l2": found[tap].rel_l2,
+                "local_worst_row": found[tap].worst_row,
+                "sound_rel_l2": usual[tap],
+                "limit": allowed * usual[tap],
+                "status": "wrong" if reason else "ok",
+                "reason": reason,
+            }
+        rows.append(row)
+    extra = [tap for tap in chained if tap not in reference]
+    return rows + [{"tap": tap, "status": "skipped", "reason": "the reference has no such tap"} for tap in extra]
+
+
+def _fault(found: Check, expected: Check, usual: float, allowed: float) -> str | None:
+    if found.rel_l2 is None:
+        return found.reason
+    if found.rel_l2 > allowed * usual:
+        return f"its local error is {found.rel_l2:.3g}, {found.rel_l2 / usual:,.1f} times a sound port's"
+    # One lost row among a hundred thousand hardly moves the whole.
+    for part in ("row", "channel"):
+        worst, normal = getattr(found, f"worst_{part}"), max(getattr(expected, f"worst_{part}") or 0, 2 * usual)
+        if worst > allowed * SLICE_FACTOR * normal:
+            return f"its worst {part} has a local error of {worst:.3g}, {worst / normal:,.1f} times a sound port's"
+    return None
+
+
+def first_bad(rows: Sequence[Mapping[str, Any]]) -> str | None:
+    return next((row["tap"] for row in rows if row["status"] == "wrong"), None)
+
+
+def gains(
+    graph: Graph, step: Step, chained: Taps, reference: Taps, exact: Taps, outputs: Sequence[str]
+) -> Iterator[tuple[str, float]]:
+    """For each module, the share of the error of `outputs` that would go if that module alone were exact.
+
+    `step` is the reference's, and `exact` is `walk(graph, step, chained)`. The modules downstream run again in the
+    reference, each with the error that it added in the port, so the port itself is not needed.
+    """
+    added = {tap: chained[tap] - exact[tap] for tap in graph if tap in chained}
+
+    def error(taps: Taps) -> float:
+        misses = [np.linalg.norm(taps[tap] - reference[tap]) / np.linalg.norm(reference[tap]) for tap in outputs]
+        return float(np.linalg.norm(misses))
+
+    before = error({**exact, **chained})
+    for raised in added if before > 0 else ():
+        taps, changed = {**exact, **chained, raised: exact[raised]}, {raised}
+        for tap, inputs in graph.items():
+            if changed.intersection(inputs):
+                taps[tap] = step(tap, *(taps[name] for name in inputs)) + added.get(tap, 0)
+                changed.add(tap)
+        yield raised, 1 - error(taps) / before
