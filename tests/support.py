@@ -1,13 +1,16 @@
 """Running notebooks as users do."""
 
 import dataclasses
+import importlib.util
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import cloudpickle
 import nbformat
 import pytest
 
@@ -91,3 +94,21 @@ def chromium():
     return needed(
         shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome"), "Chromium"
     )
+
+
+def in_subprocess(fn, env=None):
+    """Call `fn` in a new process and return its result: ttnn keeps one mode and board for the life of each."""
+    code = "import sys, cloudpickle as c; c.dump(c.load(sys.stdin.buffer)(), open(sys.argv[1], 'wb'))"
+    with tempfile.NamedTemporaryFile() as result:
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (env or {})
+        command = [sys.executable, "-c", code, result.name]
+        done = subprocess.run(command, input=cloudpickle.dumps(fn), env=variables, capture_output=True, timeout=1800)
+        assert done.returncode == 0, (done.stdout[-2000:] + done.stderr[-4000:]).decode(errors="replace")
+        return cloudpickle.load(result)
+
+
+def needs_ttnn():
+    needed(importlib.util.find_spec("ttnn"), "ttnn")
+
+
+simulator = pytest.mark.skipif(not os.environ.get("TT_METAL_SIMULATOR"), reason="needs Tenstorrent's simulator")

@@ -6,7 +6,7 @@ The names here are the public interface. Each is imported on first use, so `impo
 import importlib
 from typing import Any
 
-_MODULES = ("formats", "plots", "roofline")
+_MODULES = ("formats", "localise", "plots", "roofline")
 _HOMES = {
     "Check": "accuracy",
     "check_close": "accuracy",

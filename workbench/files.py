@@ -118,13 +118,15 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
         raise WorkbenchError(f"cannot read {f'{key} in ' if key else ''}{path}: {cause}") from None
 
 
-def write_atomic(path: Path, content: str | bytes) -> None:
+def write_atomic(path: Path, content: str | bytes, mode: int | None = None) -> None:
     """Readers see the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            if mode:
+                partial.chmod(mode)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

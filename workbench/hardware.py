@@ -16,6 +16,7 @@ import psutil
 from workbench.errors import WorkbenchError, nearest
 
 KINDS = ("tt", "cuda", "cpu")  # in the order that `auto` tries them
+TT_MOCK = "TT_METAL_MOCK_CLUSTER_DESC_PATH"
 # Each slows what it observes.
 OBSERVERS = (
     "TT_METAL_WATCHER",
@@ -65,6 +66,8 @@ def resolve(spec: str, kinds: Sequence[str] = KINDS) -> Device:
         raise WorkbenchError(f"device={spec} cannot run this: it needs {' or '.join(kinds)}")
     if spec == "tt-mock":
         return Device("tt", "Tenstorrent mock", "mock")
+    if kind == "tt" and os.environ.get(TT_MOCK):
+        raise WorkbenchError(f"this process is set up for the mock ({TT_MOCK}): restart the kernel to use {spec}")
     found = present(kind)
     if int(index or 0) < len(found):
         return found[int(index or 0)]
@@ -127,6 +130,8 @@ def _gpus() -> list[Device]:
 
 
 def _cards() -> list[Device]:
+    if os.environ.get(TT_MOCK):  # ttnn would open the mock in the card's place
+        return []
     if os.environ.get("TT_METAL_SIMULATOR"):
         return [Device("tt", "Tenstorrent simulator", "simulated")]
     return [Device("tt", "Tenstorrent", index=i) for i, _ in enumerate(Path("/dev/tenstorrent").glob("[0-9]*"))]

@@ -50,7 +50,7 @@ def _split(value: Any) -> Any:
     return items
 
 
-def _path(value: Any) -> Path:
+def find(value: Any) -> Path:
     """A relative path is the caller's; from notebooks/ in JupyterLab it may also be the project's."""
     path = Path(str(value).strip()).expanduser()
     in_project = files.project_root() / path
@@ -66,7 +66,7 @@ def _existing(path: Path) -> Path:
 # Annotated[list[int], LIST, UNIQUE] takes 2, "1,2,3", "1 2 3" and [1, 2], and drops repeats.
 LIST = pydantic.BeforeValidator(_split)
 UNIQUE = pydantic.AfterValidator(lambda items: list(dict.fromkeys(items)))
-AnyPath = Annotated[Path, pydantic.BeforeValidator(_path)]
+AnyPath = Annotated[Path, pydantic.BeforeValidator(find)]
 ExistingPath = Annotated[AnyPath, pydantic.AfterValidator(_existing)]
 Format = Annotated[str, checked(formats.canonical)]
 

@@ -75,10 +75,20 @@ def log_scale(ax: Any, which: str = "xy", base: int = 10) -> None:
         axis.set_minor_formatter(ticker.FuncFormatter(minor))
 
 
-def bars(ax: Any, values: Mapping[str, float], unit: str, colours: Sequence[str] | str = BLUE, **options: Any) -> None:
-    """Horizontal bars, first on top, each with its value."""
+def bars(
+    ax: Any,
+    values: Mapping[str, float],
+    unit: str,
+    colours: Sequence[str] | str = BLUE,
+    intervals: Sequence[tuple[float, float]] = (),
+    **options: Any,
+) -> None:
+    """Horizontal bars, first on top, each with its value. `intervals` are error bars for the first ones."""
+    if intervals:
+        spread = [(v - low, high - v) for v, (low, high) in zip(values.values(), intervals, strict=False)]
+        options["xerr"] = np.array(spread + [(0, 0)] * (len(values) - len(spread))).T
     drawn = ax.barh(list(values), list(values.values()), 0.62, color=colours, **options)
-    ax.bar_label(drawn, [f"{v:,.0f}" if v >= 1000 else f"{v:.3g}" for v in values.values()], padding=4)
+    ax.bar_label(drawn, [f"{v:,.0f}" if v >= 100 else f"{v:.3g}" for v in values.values()], padding=4)
     ax.invert_yaxis()
     ax.set_xlabel(unit)
     ax.margins(x=0.14)

@@ -56,7 +56,10 @@ class Run(Generic[P]):
 
     def open_session(self, framework: str | None = None, **options: Any) -> session.Session:
         """Open the run's device. The session is closed when the run finishes."""
-        opened = session.open_session(self.params.device, framework, **options)
+        return self.adopt(session.open_session(self.params.device, framework, **options))
+
+    def adopt(self, opened: session.Session) -> session.Session:
+        """Make a session that was opened elsewhere, as by a port, the run's own."""
         self.use_device(opened.device)
         self._sessions.append(opened)
         return opened

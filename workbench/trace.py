@@ -22,6 +22,7 @@ class Trace:
             raise WorkbenchError(f"calls={calls}: a trace holds at least one call")
         self.session, self.fn, self.calls, self.released = session, fn, calls, False
         self.inputs: tuple[Any, ...] = arrays.map_tensors(session.upload, tuple(inputs))
+        self.shapes = [tuple(x.shape) for x in arrays.tensors(tuple(inputs))]
         self.outputs: Any = None
         self.first_call_ms: float | None = None
         self.compile_ms: float | None = None
@@ -63,9 +64,9 @@ class Trace:
 
     def load(self, inputs: Sequence[Any]) -> None:
         """Write new inputs into the trace's own buffers."""
-        new, shapes = arrays.tensors(tuple(inputs)), [tuple(x.shape) for x in arrays.tensors(self.inputs)]
-        if (given := [tuple(x.shape) for x in new]) != shapes:
-            raise WorkbenchError(f"the trace was captured for inputs of shapes {shapes}, not {given}")
+        new = arrays.tensors(tuple(inputs))
+        if (given := [tuple(x.shape) for x in new]) != self.shapes:
+            raise WorkbenchError(f"the trace was captured for inputs of shapes {self.shapes}, not {given}")
         for value, captured in zip(inputs, self.inputs, strict=False):
             if isinstance(value, int | float | str) and value != captured:
                 raise WorkbenchError(f"the trace holds {captured!r} as a constant, not {value!r}: pass a tensor")
