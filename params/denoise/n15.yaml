@@ -1,0 +1,2 @@
+version: n15
+policy: mixed_dit

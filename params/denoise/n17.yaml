@@ -1,0 +1,2 @@
+version: n17
+policy: mixed_dit

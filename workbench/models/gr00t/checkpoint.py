@@ -1,0 +1,168 @@
+"""Where the head's tensors come from: a GR00T folder, or a seed. Both give float32 under the checkpoint's keys."""
+
+import dataclasses
+import re
+import zlib
+from pathlib import Path
+from typing import Any, Protocol
+
+import ml_dtypes  # noqa: F401  (it teaches numpy, and so safetensors, bfloat16)
+import numpy as np
+import safetensors
+
+from workbench import files
+from workbench.errors import WorkbenchError, one_line
+from workbench.models.gr00t.config import EMBODIMENTS, FULL, PREFIX, Config, key_shapes
+
+VERSIONS = {"gr00t_n1_5": "n15", "gr00tn1d6": "n16", "gr00tn1d7": "n17"}
+
+
+class Source(Protocol):
+    config: Config
+    embodiments: dict[str, int]
+    identity: str
+
+    def read(self, key: str, slot: int | None = None) -> np.ndarray:
+        """One tensor, or only one embodiment's slice of it."""
+
+
+class Synthetic:
+    """Gaussian weights, scaled so that activations keep their size. Each tensor has its own seed."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.shapes, self.embodiments = config, key_shapes(config), EMBODIMENTS[config.version]
+        self.identity = "synthetic"
+
+    def read(self, key: str, slot: int | None = None) -> np.ndarray:
+        shape = self.shapes[key][slot is not None :]
+        rng = np.random.Generator(np.random.SFC64([zlib.crc32(key.encode()), slot or 0]))
+        values = rng.standard_normal(shape, np.float32)
+        if len(shape) == 1:
+            return values * np.float32(0.05) + key.endswith(".weight")  # a norm's scale lies around 1
+        fan_in = 1 if key.startswith(("position", "future")) else shape[0 if key.endswith(".W") else 1]
+        values *= (0.5 if re.search("to_out|net.2|position", key) else 1.0) / fan_in**0.5
+        return values
+
+
+class Checkpoint:
+    """A folder with config.json and safetensors shards. Opening it reads only their headers."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder if folder.is_dir() else folder.parent
+        settings = files.read_data(self.folder / "config.json", dict[str, Any])
+        self.shards = self._shards()
+        self.homes: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for shard in self.shards:
+            self._index(shard)
+        if not self.shapes:
+            raise WorkbenchError(f"{self.folder} has no {PREFIX}* tensor: it is not a GR00T checkpoint")
+        self.config = self._config(settings)
+        self._check()
+        names = self.folder / "embodiment_id.json"
+        self.embodiments = EMBODIMENTS[self.config.version] | (
+            files.read_data(names, dict[str, int]) if names.exists() else {}
+        )
+        self.parts = [*self.shards, self.folder / "config.json"]
+        # Unlike the fingerprint, this changes with any edit: it names the prepared weights' cache.
+        self.identity = repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in self.parts])
+
+    def read(self, key: str, slot: int | None = None) -> np.ndarray:
+        with safetensors.safe_open(self.homes[key], "np") as shard:
+            tensor = shard.get_slice(PREFIX + key)
+            values = (tensor[:] if slot is None else tensor[slot : slot + 1][0]).astype(np.float32)
+        if not np.isfinite(values).all():
+            raise WorkbenchError(f"{self.homes[key]}: {PREFIX}{key} has NaN or infinite values")
+        return values
+
+    def _shards(self) -> list[Path]:
+        index = self.folder / "model.safetensors.index.json"
+        if index.exists():
+            homes = files.read_data(index, dict[str, Any]).get("weight_map") or {}
+            return sorted({self.folder / name for key, name in homes.items() if key.startswith(PREFIX)})
+        return sorted(path for path in self.folder.glob("*.safetensors") if not path.name.startswith("."))
+
+    def _index(self, path: Path) -> None:
+        if not path.is_file():
+            raise WorkbenchError(f"{path} is missing, though the checkpoint's index names it")
+        try:
+            with safetensors.safe_open(path, "np") as shard:
+                for key in filter(lambda key: key.startswith(PREFIX), shard.keys()):
+                    tensor, name = shard.get_slice(key), key.removeprefix(PREFIX)
+                    if tensor.get_dtype() not in ("F32", "BF16", "F16", "F64"):
+                        raise WorkbenchError(
+                            f"{path}: {key} is {tensor.get_dtype()}; only unquantised weights are read"
+                        )
+                    if name in self.homes:
+                        raise WorkbenchError(f"{key} is in both {self.homes[name]} and {path.name}")
+                    self.homes[name], self.shapes[name] = path, tuple(tensor.get_shape())
+        except (safetensors.SafetensorError, OSError) as error:
+            cause = "a Git LFS pointer" if path.stat().st_size < 200 else "truncated or damaged"
+            raise WorkbenchError(f"{path} ({path.stat().st_size:,} bytes) is {cause}: {one_line(str(error))}") from None
+
+    def _config(self, settings: dict[str, Any]) -> Config:
+        """Widths come from the tensors; what they cannot tell comes from config.json."""
+        where = self.folder / "config.json"
+        version = VERSIONS.get(str(settings.get("model_type")).lower())
+        if version is None:
+            raise WorkbenchError(f"{where}: model_type {settings.get('model_type')!r} is not GR00T N1.5, N1.6 or N1.7")
+        head, full = settings.get("action_head_cfg") or settings, FULL[version]
+
+        def setting(path: str, default: int) -> int:
+            value: Any = head
+            for name in path.split("."):
+                value = value.get(name) if isinstance(value, dict) else None
+            if value is not None and (not str(value).removesuffix(".0").isdigit() or not 0 < float(value) <= 1 << 20):
+                raise WorkbenchError(f"{where}: {path} is {value!r}, not a positive whole number")
+            return default if value is None else int(float(value))
+
+        def size(key: str, axis: int, optional: bool = False) -> int:
+            if len(self.shapes.get(key, ())) <= axis and not optional:
+                raise WorkbenchError(f"{self.folder} lacks {PREFIX}{key}")
+            return self.shapes[key][axis] if key in self.shapes else 0
+
+        def layers(stem: str) -> int:
+            return len({key.split(".")[2] for key in self.shapes if key.startswith(f"{stem}.transformer_blocks.")})
+
+        alternate = version != "n15" and head.get("use_alternate_vl_dit", True)
+        vl_layers = layers("vl_self_attention")
+        heads = setting("diffusion_model_cfg.num_attention_heads", full.heads)
+        return dataclasses.replace(
+            full,
+            blocks=setting("diffusion_model_cfg.num_layers", layers("model")),
+            heads=heads,
+            head_dim=setting("diffusion_model_cfg.attention_head_dim", size("model.proj_out_2.weight", 1) // heads),
+            ff=size("model.transformer_blocks.0.ff.net.0.proj.weight", 0),
+            features=size("model.transformer_blocks.0.attn1.to_k.weight", 1),
+            hidden=size("state_encoder.layer1.W", 2),
+            output=size("model.proj_out_2.weight", 0),
+            horizon=setting("action_horizon", full.horizon),
+            action_dim=setting("action_dim" if version == "n15" else "max_action_dim", size("action_encoder.W1.W", 1)),
+            state_dim=size("state_encoder.layer1.W", 1),
+            future_tokens=size("future_tokens.weight", 0, optional=True),
+            vl_layers=vl_layers or (setting("vl_self_attention_cfg.num_layers", 0) if version != "n16" else 0),
+            vl_heads=setting("vl_self_attention_cfg.num_attention_heads", full.vl_heads),
+            vl_ff=size("vl_self_attention.transformer_blocks.0.ff.net.0.proj.weight", 0, optional=True),
+            slots=size("state_encoder.layer1.W", 0),
+            positions=size("position_embedding.weight", 0) if head.get("add_pos_embed", True) else 0,
+            steps=setting("num_inference_timesteps", full.steps),
+            buckets=setting("num_timestep_buckets", full.buckets),
+            vlln=bool(head.get("use_vlln", True)),
+            text_every=setting("attend_text_every_n_blocks", 2) if alternate else 0,
+        )
+
+    def _check(self) -> None:
+        c, wanted = self.config, key_shapes(self.config)
+        for key, shape in wanted.items():
+            if key not in self.shapes:
+                raise WorkbenchError(f"{self.folder} lacks {PREFIX}{key}")
+            if self.shapes[key] != shape:
+                raise WorkbenchError(
+                    f"{self.homes[key]}: {PREFIX}{key} is {self.shapes[key]}, but the config implies {shape}"
+                )
+        if extra := [key for key in self.shapes if "transformer_blocks" in key and key not in wanted]:
+            raise WorkbenchError(f"{self.homes[extra[0]]} has {PREFIX}{extra[0]}, which config.json has no place for")
+        if 0 < c.positions < c.horizon or (c.vl_layers and c.features % c.vl_heads):
+            raise WorkbenchError(
+                f"{self.folder}: action_horizon or vl_self_attention_cfg in config.json does not fit the tensors"
+            )

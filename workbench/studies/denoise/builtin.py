@@ -1,0 +1,89 @@
+"""The built-in port: the network of models/gr00t on torch or ttnn. It is the example to copy."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from workbench import arrays, hardware
+from workbench.counting import CountingOps, OpCost
+from workbench.models.gr00t import network
+from workbench.ops import Plan, TensorSpec
+from workbench.session import Session
+from workbench.studies.denoise import tables
+from workbench.studies.denoise.job import Job
+from workbench.trace import Trace
+
+
+class BuiltinPort:
+    def __init__(self, job: Job) -> None:
+        self.job, self.config = job, job.config
+        self.plan = {
+            name: TensorSpec(
+                recipe.padded_shape() if job.tiled else recipe.shape,
+                job.policy.dtype_of(name, recipe.shape),
+                recipe.category,
+                job.tiled,
+            )
+            for name, recipe in job.weights.recipes.items()
+        }
+        self.activations = "float32" if job.policy.others == "float32" and not job.tiled else "bf16"
+        self.varying, self.fixed = network.host_inputs(job.config, job.sample, job.weights.query_base(), job.tiled)
+        self.traces: dict[str, Trace] = {}
+
+    def costs(self, stage: str = "denoise") -> list[OpCost]:
+        """Each op of a stage (context, denoise or single), from running the network on shapes."""
+        ops = CountingOps(self.plan, self.activations)
+        hoisted = network.context(ops, self.config, self.fixed, self.varying["features"], self.varying["state"])
+        split = len(ops.costs)
+        network.denoise(ops, self.config, self.fixed, hoisted, self.varying["noise"])
+        return {"context": ops.costs[:split], "denoise": ops.costs[split:], "single": ops.costs}[stage]
+
+    def upload_plan(self) -> Plan:
+        return {name: self.plan[name] for cost in self.costs() for name in cost.weights}
+
+    def tables(self) -> tables.Tables:
+        return tables.read(self.job.params.tables or tables.path_for(self.job.params.target))
+
+    def make_ops(self, session: Any) -> Any:
+        weights = self.job.weights
+        if session.device.mode != "mock":  # the mock keeps no values, so none are made for it
+            weights.load()
+        hardware.require_memory(sum(spec.nbytes for spec in self.plan.values()), self.job.title, session.free_bytes())
+        if session.framework == "ttnn":
+            from workbench.studies.denoise.tenstorrent import TableOps
+
+            return TableOps(session, self)
+        from workbench.devices.torch_ops import TorchOps
+
+        return TorchOps(weights, self.activations, session.torch_device, self.plan)
+
+    def stages(self, session: Session) -> Mapping[str, Trace]:
+        c, ops = self.config, self.make_ops(session)
+        fixed = {name: ops.upload(values) for name, values in self.fixed.items()}
+        features, state, noise = (ops.upload(self.varying[name]) for name in ("features", "state", "noise"))
+
+        def context(features: Any, state: Any) -> Any:
+            return network.context(ops, c, fixed, features, state)
+
+        def denoise(hoisted: Any, noise: Any) -> Any:
+            return network.denoise(ops, c, fixed, hoisted, noise)
+
+        if self.job.params.trace_layout == "single":
+            self.traces = {"single": session.capture(lambda f, s, x: denoise(context(f, s), x), features, state, noise)}
+        else:
+            trace_a = session.capture(context, features, state)
+            self.traces = {"context": trace_a, "denoise": session.capture(lambda x: denoise(trace_a.outputs, x), noise)}
+        return self.traces
+
+    def actions(self) -> np.ndarray:
+        """[steps, horizon, action_dim] for the job's sample: x after each step."""
+        *_, path = (trace.replay() for trace in self.traces.values())
+        return network.actions(self.config, np.stack([arrays.to_numpy(x) for x in path]))
+
+    def run_eagerly(self, ops: Any) -> np.ndarray:
+        """The same as `actions`, on any `Ops` and with no trace."""
+        fixed, varying = ({name: ops.upload(x) for name, x in group.items()} for group in (self.fixed, self.varying))
+        hoisted = network.context(ops, self.config, fixed, varying["features"], varying["state"])
+        path = network.denoise(ops, self.config, fixed, hoisted, varying["noise"])
+        return network.actions(self.config, np.stack([arrays.to_numpy(x) for x in path]))

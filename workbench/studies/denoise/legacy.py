@@ -1,0 +1,122 @@
+"""bench_denoise_<version>_<time>.json, schema gr00t-tt-perf/1, for scripts that read the original benchmark's."""
+
+import collections
+import datetime
+import json
+from typing import Any
+
+from workbench import files, record
+from workbench.run import Run
+from workbench.studies.denoise.job import Job
+from workbench.studies.denoise.params import Params
+from workbench.studies.denoise.streams import REFERENCE_GBS, STEP, Streams
+from workbench.studies.denoise.tables import Resolved
+
+MIB = 1 << 20
+
+
+def write(run: Run[Params], job: Job, planned: Streams, resolved: Resolved | None, stages: list[str]) -> None:
+    """Into the run folder, and into an explicit `out` as well."""
+    text = json.dumps(record.plain(payload(run, job, planned, resolved, stages)), indent=1, allow_nan=False)
+    folders, now = [run.folder, *filter(None, [run.params.out])], datetime.datetime.now()
+    while (folders[-1] / (name := f"bench_denoise_{job.config.version}_{now:%Y%m%d-%H%M%S}.json")).exists():
+        now += datetime.timedelta(seconds=1)  # never over an earlier run's
+    for folder in folders:
+        files.write_atomic(folder / name, text + "\n")
+
+
+def payload(
+    run: Run[Params], job: Job, planned: Streams, resolved: Resolved | None, stages: list[str]
+) -> dict[str, Any]:
+    version, nbytes = job.config.version, byte_model(planned, job.config.steps)
+    stage: dict[str, Any] = {"metric": "ms", "value": None, "total_mib": round(nbytes["total_mib"], 2)}
+    stage |= {f"floor_ms_{gbs}": round(nbytes[f"floor_ms_{gbs}"], 3) for gbs in REFERENCE_GBS}
+    meta = {name: run.record[name] for name in ("implementation", "weights")} | {
+        "run": run.folder.name,
+        "bytes": nbytes,
+        "n_steps": job.config.steps,
+        "trace_b_categories": sorted({spec.category for spec in planned.plan.values()}),
+        "sdpa": [row.model_dump() | {"mask": f"{which} keys"} for which, row in resolved.sdpa.items()]
+        if resolved
+        else [],
+        "estimate": resolved.estimate(version) if resolved else None,
+    }
+    if row := next((row for row in run.rows if row.get("median_ms") and row["status"] == "ok"), None):
+        stage |= {"value": row["median_ms"], "p90": row["p90_ms"], "min": row["min_ms"], "dtype": row["dtype"]}
+        stage["effective_gbs"] = round(row["effective_gbs"], 1)
+        # These floors are a p150's: no other device's time is divided by them.
+        on_target = "p150" in run.record["device"]["name"] and row["total_bytes"] == planned.total_bytes
+        for gbs in REFERENCE_GBS:
+            stage[f"x_floor_{gbs}"] = round(row["median_ms"] / nbytes[f"floor_ms_{gbs}"], 3) if on_target else None
+        meta |= {"denoise_stage": "denoise" if "denoise" in stages else stages[-1], "stage_names": stages}
+        meta |= {
+            "shape_key": f"{version}:{job.config.rows}x{len(job.sample.features)}",
+            "samples_ms": row["samples_ms"],
+        }
+    return {
+        "schema": "gr00t-tt-perf/1",
+        "bench": "bench_denoise",
+        "version": version,
+        "implementation": run.record["implementation"],
+        "dry_run": run.params.dry_run,
+        "args": run.record["params"],
+        "method": {
+            "denoise": "Host clock around one replay and its wait, after warm-up passes over every stage.",
+            "bytes": f"Weights that the denoise streams on {job.target.name}, with tile padding.",
+            "floors": "Predicted: those bytes at 512 and at 400 GB/s.",
+        },
+        "device": None if run.params.dry_run else run.record["device"],
+        "stages": {"denoise": stage},
+        "rows": _matmuls(resolved) if resolved else [],
+        "meta": meta,
+    }
+
+
+def byte_model(planned: Streams, steps: int) -> dict[str, Any]:
+    """As in the original, the two `by_` maps count each tensor once, so they do not add up to the total."""
+    per_step, by_dtype, by_category = (
+        dict.fromkeys(range(steps), 0),
+        collections.Counter[str](),
+        collections.Counter[str](),
+    )
+    for name, spec in planned.plan.items():
+        by_dtype[spec.dtype] += spec.nbytes
+        by_category[spec.category] += spec.nbytes
+        if step := STEP.search(name):
+            per_step[int(step[1])] += spec.nbytes
+    shared, total = by_dtype.total() - sum(per_step.values()), planned.total_bytes
+    return {
+        "n_tensors": len(planned.plan),
+        "n_steps": steps,
+        "shared_per_step_bytes": shared,
+        "shared_per_step_mib": shared / MIB,
+        "step_tables_bytes": per_step,
+        "total_bytes": total,
+        "total_mib": total / MIB,
+        "by_dtype_mib": {name: n / MIB for name, n in sorted(by_dtype.items())},
+        "by_category_mib": {name: n / MIB for name, n in sorted(by_category.items())},
+    } | {f"floor_ms_{gbs}": total / gbs / 1e6 for gbs in REFERENCE_GBS}
+
+
+def _matmuls(resolved: Resolved) -> list[dict[str, Any]]:
+    def where(name: str) -> str:
+        block = name.removeprefix("dit.block.").partition(".")[0]
+        return ("cross", "self")[int(block) % 2] if block.isdecimal() else "head/encoders"
+
+    return [
+        {
+            "where": where(name),
+            "name": name,
+            "K": cost.dims[1],
+            "N": cost.dims[2],
+            "dtype": cost.dtype,
+            "act": cost.act,
+            "kind": "mcast_1d",
+            "cores": row.cores,
+            "config": f"pcN={row.per_core_n} ibw={row.in0_block_w} sub={row.out_subblock[0]}x{row.out_subblock[1]}",
+            "table_us": row.us,
+            "probe": row.us is None,
+            "bytes": cost.weights[name],
+        }
+        for name, (cost, row) in resolved.matmuls.items()
+    ]
