@@ -1,0 +1,87 @@
+"""The study's parameters. Their defaults are in the notebook."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+import pydantic
+import yaml
+
+from workbench import files, formats, parameters
+from workbench.errors import WorkbenchError, nearest
+from workbench.models.ptv3 import config, tables
+from workbench.parameters import AnyPath, ExistingPath, checked, one_of
+
+# format: the relative error of one rounding of an activation. In float32 the order of a sum counts for more.
+FLOORS = {"float32": 5e-7, "fp16": 2e-4, "bf16": 1.6e-3, "bfp8_b": 1.6e-3, "bfp4_b": 1.6e-3}
+
+
+def number_format(value: Any) -> str:
+    name = formats.canonical(value)
+    if name not in FLOORS:
+        raise WorkbenchError(f"PTv3 cannot be judged in {name}: {nearest(name, FLOORS)}")
+    return name
+
+
+def _file(value: Any) -> Path:
+    path = pydantic.TypeAdapter(AnyPath).validate_python(value)
+    if not path.is_file():
+        raise WorkbenchError("no such file")
+    return path
+
+
+def _word_or_file(word: str) -> pydantic.BeforeValidator:
+    return checked(lambda value: word if str(value).strip().lower() == word else str(_file(value)))
+
+
+def _names(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value
+    if not str(value).lstrip().startswith("{"):
+        return files.read_data(_file(value), dict[str, str])
+    try:
+        return yaml.safe_load(value)
+    except yaml.YAMLError:
+        raise WorkbenchError("write it as {yours: ours, ...}, or name a YAML or JSON file") from None
+
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", 'Field name "json"')  # the original's flag; it hides a deprecated method
+
+    class Params(parameters.Params):
+        row_key: ClassVar[tuple[str, ...]] = ("tap",)
+
+        frame: Annotated[str, _word_or_file("sample")]
+        stride: Annotated[int, pydantic.Field(ge=3)] | None
+        crop: pydantic.NonNegativeFloat
+        det: bool
+        no_teacher: bool
+        qhead: bool
+        eager_check: bool
+        mode: Annotated[str, one_of(*tables.MODES)]
+        margin: Annotated[int, pydantic.Field(ge=0, le=10**9)]
+        json: AnyPath | None  # type: ignore[assignment]
+        threads: Annotated[int, pydantic.Field(ge=1, le=1024)]
+        size: Annotated[str, one_of(*config.SIZES)]
+        checkpoint: ExistingPath | None
+        dtype: Annotated[str, checked(number_format)] | None
+        slack: pydantic.PositiveFloat
+        rank: bool
+        device_taps: ExistingPath | None
+        tap_names: Annotated[dict[str, str], checked(_names)] | None
+        row_order: Annotated[str, _word_or_file("input")] | None
+        save_taps: AnyPath | None
+
+        @pydantic.model_validator(mode="after")
+        def _consistent(self) -> Self:
+            if self.port and self.device_taps:
+                raise ValueError("give port or device_taps, not both")
+            if (self.tap_names or self.row_order) and not (self.port or self.device_taps):
+                raise ValueError("tap_names and row_order describe your taps: give device_taps or port too")
+            paths = (self.frame, self.device_taps, self.row_order)
+            taken = {Path(path).resolve() for path in paths if path}
+            for name, path in (("json", self.json), ("save_taps", self.save_taps)):
+                if path and (path.resolve() in taken or path.is_dir()):
+                    raise ValueError(f"{name}={path} is a folder, or a file that this run also uses")
+                taken |= {path.resolve()} if path else set()
+            return self

@@ -1,0 +1,90 @@
+"""The frame, the weights, and the float32 reference's taps."""
+
+import io
+import time
+from pathlib import Path
+
+import numpy as np
+
+from workbench import files, hardware, localise, progress
+from workbench.display import Note
+from workbench.errors import WorkbenchError, require
+from workbench.models import points
+from workbench.models.ptv3 import checkpoint, network, street, tables, weights
+from workbench.models.ptv3.config import SIZES, Config
+from workbench.models.ptv3.port import Setup
+from workbench.run import Run
+from workbench.studies.ptv3_taps.parameters import Params
+
+# Peak memory of a run, measured: a share for the weights, one for each encoder value, and one for each value of a map.
+BYTES_PER_WEIGHT, BYTES_PER_VALUE, BYTES_PER_MAP_VALUE = 30, 200, 350
+
+
+def prepare(run: Run[Params]) -> Setup:
+    p = run.params
+    if not p.device_taps:
+        hardware.resolve(p.device)  # say that it is absent before the reference runs
+    require("torch", "torch").set_num_threads(p.threads)
+    if p.qhead and not p.det:
+        run.warn("qhead does nothing without det")
+    config = SIZES[p.size]
+    frame = tables.prepare(_cropped(p, config), config, p.mode)
+    if p.checkpoint:
+        config, values = checkpoint.load(p.checkpoint, config, p.det)
+        run.use_checkpoint(p.checkpoint, checkpoint.parts(p.checkpoint, p.det))
+    else:
+        values = weights.synthetic(config, p.det)
+    caps = tables.capacities(frame.counts, config, p.margin)
+    needed = BYTES_PER_WEIGHT * weights.parameter_count(values) + BYTES_PER_VALUE * int(
+        np.dot(caps, config.enc_channels)
+    )
+    needed += p.det * BYTES_PER_MAP_VALUE * config.cells * config.bev_channels
+    hardware.require_memory(needed, f"a graph of {caps[0]:,} rows (crop={p.crop:g}, margin={p.margin})")
+    return Setup(config, values, frame, caps, p.det, p.dtype, p.device, run.open_session)
+
+
+def _cropped(p: Params, config: Config) -> np.ndarray:
+    cloud = street.scan() if p.frame == "sample" else points.read_points(p.frame, p.stride)
+    kept = cloud[(np.abs(cloud[:, :2]) < p.crop).all(axis=1)] if p.crop else cloud
+    if tables.in_range(kept, config).any():
+        return kept
+    if tables.in_range(cloud, config).any():
+        cause = f"crop={p.crop:g} leaves no point in range (crop=0 takes the whole frame)"
+    else:
+        cause = f"no point is in the model's range of {points.extent(np.array([config.low, config.high]))}"
+    raise WorkbenchError(f"{p.frame}: {cause}; its {len(cloud):,} points span {points.extent(cloud)}")
+
+
+def describe(setup: Setup) -> Note:
+    frame = setup.frame
+    return Note(
+        f"The crop keeps {len(frame.points):,} points, of which {(frame.point_to_voxel >= 0).sum():,} are in range. "
+        f"They fill {frame.counts[0]:,} voxels. The model has {weights.parameter_count(setup.weights):,} parameters."
+    )
+
+
+class Reference:
+    """The network in float32 on the CPU, on the frame's real rows alone."""
+
+    def __init__(self, setup: Setup) -> None:
+        from workbench.models.ptv3.torch_ops import HostModel
+
+        start, self.setup = time.perf_counter(), setup
+        self.folded = weights.fold(setup.weights, setup.config, setup.det)
+        self.inputs = tables.inputs(setup.frame, setup.config, setup.frame.counts, setup.det)
+        model = HostModel(self.folded, setup.config, self.inputs)
+        self.step, self.modules, self.graph = model.step, model.modules, network.graph(model.modules)
+        self.taps = localise.walk(self.graph, self.step)
+        progress.say(f"reference: {setup.frame.counts[0]:,} voxels in {time.perf_counter() - start:.1f} s")
+
+    def emulation(self, dtype: str) -> localise.Step:
+        """The modules of a sound port in that format."""
+        from workbench.models.ptv3.torch_ops import HostModel
+
+        return HostModel(self.folded, self.setup.config, self.inputs, dtype).step
+
+    def save(self, path: Path) -> None:
+        archive = io.BytesIO()
+        np.savez(archive, **self.taps)
+        files.write_atomic(path, archive.getvalue())
+        progress.say(f"the reference's taps: {path}")
