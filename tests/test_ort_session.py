@@ -1,0 +1,86 @@
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import workbench as wb
+from workbench import hardware
+from workbench.devices import ort_providers, ort_session
+from workbench.devices.ort_providers import CPU, CUDA
+
+WEIGHT = np.random.default_rng(0).standard_normal((6, 4), np.float32)
+X, X2 = np.random.default_rng(1).standard_normal((2, 5, 6), np.float32)
+no_gpu = pytest.mark.skipif(bool(hardware.present("cuda")), reason="this host has a GPU")
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(ort_providers.matmul_model(WEIGHT))
+    return tmp_path / "m.onnx"
+
+
+@pytest.mark.parametrize("bind", [False, True])
+def test_a_file_is_captured_replayed_and_timed(path, bind):
+    with wb.open_session("cpu", framework="onnxruntime") as session:
+        trace = session.capture(str(path), X, bind=bind)
+        first, second = trace.replay(), trace.replay(X2)
+        assert len(wb.time_replays(trace, warmup=1, reps=4).samples_ms) == 4
+    np.testing.assert_allclose(first, X @ WEIGHT, atol=1e-5)
+    np.testing.assert_allclose(second, X2 @ WEIGHT, atol=1e-5)
+
+
+def test_a_loaded_model_is_a_function(path):
+    with wb.open_session("cpu", framework="onnxruntime") as session:
+        model = session.load(path)
+        assert model.providers == [CPU]
+        y = session.capture(lambda x: model({"x": x}) + 1, X).replay(X2)
+        np.testing.assert_allclose(y, X2 @ WEIGHT + 1, atol=1e-5)
+        with pytest.raises(wb.WorkbenchError, match="takes x, and got 2 inputs"):
+            model(X, X)
+        with pytest.raises(wb.WorkbenchError, match=r"tensor\(double\)"):
+            model(X.astype(float))
+
+
+def test_nodes_on_the_cpu_are_named(path):
+    with wb.open_session("cpu", framework="onnxruntime") as session:
+        nodes = ort_session.cpu_nodes(session.load(path).runtime)
+    assert ort_session.fallback_warnings(nodes) == ["1 nodes fell back to the CPU: (MatMul)"]
+
+
+def test_a_pointer_file_is_named(tmp_path):
+    (tmp_path / "m.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with wb.open_session("cpu", framework="onnxruntime") as session, pytest.raises(wb.WorkbenchError, match="LFS"):
+        session.load(tmp_path / "m.onnx")
+
+
+@no_gpu
+def test_without_a_gpu_the_cause_is_given_and_nothing_is_printed(capfd):
+    assert "driver" in ort_providers.why_no_cuda()
+    assert capfd.readouterr() == ("", "")
+
+
+@no_gpu
+@pytest.mark.skipif(CUDA not in ort.get_available_providers(), reason="this onnxruntime is built without CUDA")
+def test_a_session_that_silently_took_the_cpu_is_refused(path):
+    with wb.open_session("cpu", framework="onnxruntime") as session:
+        session.cuda = True
+        with pytest.raises(wb.WorkbenchError, match="CUDA"):
+            session.load(path)
+
+
+@pytest.mark.parametrize(
+    ("wheels", "built_with", "log", "cause"),
+    [
+        (["onnxruntime", "onnxruntime-gpu"], [CPU], "", "both onnxruntime and onnxruntime-gpu"),
+        (["onnxruntime"], [CPU], "", "built without CUDA"),
+        (["onnxruntime-gpu"], [CUDA, CPU], "error: libcudnn.so.9: cannot open shared object file", "cuDNN is missing"),
+        (["onnxruntime-gpu"], [CUDA, CPU], "error: libcublasLt.so.13: cannot open shared object", "libcublasLt.so.13"),
+        (["onnxruntime-gpu"], [CUDA, CPU], "\x1b[1;31mCUDA failure 35\n\x1b[m", "CUDA failure 35"),
+    ],
+)
+def test_causes_on_a_host_with_a_gpu(wheels, built_with, log, cause):
+    assert cause in ort_providers.diagnose(wheels, built_with, None, log)
+
+
+def test_tensorrt_counts_as_attached():
+    assert ort_providers.on_gpu([ort_providers.TENSORRT, CPU])
+    assert not ort_providers.on_gpu([CPU])
