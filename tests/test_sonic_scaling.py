@@ -1,0 +1,239 @@
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import defaults, papermill
+from test_onnx_batch import POLICIES, graph
+
+import workbench as wb
+from workbench import hardware
+from workbench.models.sonic import standin
+from workbench.onnx_batch import convert
+from workbench.studies.sonic_scaling import Params, answers, engines, figures, measure, search, workload
+
+QUICK = {"size": "tiny", "batch": "3,40", "repeats": 3, "max_batch": 4, "hz": 1, "device": "cpu"}
+PORT = """
+import numpy as np
+import workbench as wb
+
+class Mine:
+    name, dtype, host_copies = "mine", "float32", True
+
+    def __init__(self, policy, device):
+        self.session = wb.open_session(device, framework="onnxruntime")
+        self.encoder, self.decoder = map(self.session.load, policy.graphs)
+
+    def tick(self, observation, state):
+        token = self.encoder(observation)
+        return token, self.decoder(np.concatenate([token, state[:, token.shape[1] :]], axis=1))
+
+    def capture(self, *inputs):
+        return self.session.capture(self.tick, *inputs)
+
+class TeleopOnly(Mine):
+    def tick(self, observation, state):
+        return super().tick(np.concatenate([np.ones_like(observation[:, :1]), observation[:, 1:]], axis=1), state)
+
+class ForgetsTheToken(Mine):
+    def tick(self, observation, state):
+        return self.encoder(observation), self.decoder(state)
+
+class Small(Mine):
+    def capture(self, *inputs):
+        if len(inputs[0]) > 3:
+            raise MemoryError
+        return super().capture(*inputs)
+"""
+
+
+@pytest.fixture
+def port(tmp_path):
+    (tmp_path / "my_sonic_port.py").write_text(PORT)
+    return tmp_path / "my_sonic_port.py"
+
+
+def start(tmp_path, **changes):
+    return wb.start_run(
+        "sonic_scaling", Params, defaults("sonic_scaling", **QUICK | {"out": tmp_path / "out"} | changes)
+    )
+
+
+def study(tmp_path, **changes):
+    run = start(tmp_path, **changes)
+    try:
+        work = workload.load(run)
+        results = measure.measure_all(run, work)
+        return run, results, *answers.conclude(run, work.policy, results)
+    finally:
+        run.close()
+
+
+def test_the_notebook(tmp_path):
+    done = papermill("sonic_scaling", tmp_path, **QUICK)
+    assert done.code == 0, done.stderr
+    record = done.record
+    cpu = [row for row in record["rows"] if row["engine"] == "ort_cpu"]
+    assert [row["batch"] for row in cpu] == [3, 40]
+    for row in cpu:
+        assert row["ms_per_tick"] == pytest.approx(np.mean(row["samples_ms"]))
+        assert row["env_steps_per_s"] == pytest.approx(row["batch"] / row["ms_per_tick"] * 1000)
+        assert row["envs_at_50hz"] == row["env_steps_per_s"] // 50
+        assert (row["host_copies"], row["providers"], len(row["samples_ms"])) == (True, "CPUExecutionProvider", 3)
+    others = [row for row in record["rows"] if row not in cpu]
+    assert len(others) == 8
+    assert all(row["status"] == "skipped" and row["ms_per_tick"] is None for row in others)
+    assert all(("device=cpu" if hardware.present("cuda") else "driver") in row["reason"] for row in others)
+    assert (record["summary"]["max_envs_within_deadline"], record["summary"]["deadline_ticks"]) == (4, 59)
+    assert "(tiny size) sustains at least 4 environments at 1 Hz" in done.report
+    assert "Throughput; Tick time" in done.report
+
+
+def test_the_notebook_measures_a_port_outside_the_package(tmp_path, port):
+    done = papermill("sonic_scaling", tmp_path, **QUICK, port=f"{port}:Mine")
+    assert done.code == 0, done.stderr
+    assert {(row["engine"], row["status"]) for row in done.record["rows"]} == {("mine", "ok")}
+    assert f"mine float32 ({port}:Mine)" in done.record["finding"]
+
+
+@pytest.mark.parametrize(("name", "cause"), [("TeleopOnly", "tokens flip"), ("ForgetsTheToken", "action: relative")])
+def test_a_wrong_port_has_no_time_and_no_answer(tmp_path, port, name, cause):
+    run, _, finding, summary = study(tmp_path, port=f"{port}:{name}", engines="ort_cpu")
+    assert [(row["status"], row["ms_per_tick"]) for row in run.rows[2:]] == [("wrong", None)] * 2
+    assert cause in finding
+    assert summary["max_envs_within_deadline"] is None
+
+
+def test_an_engine_that_runs_out_of_memory_ends_its_search(tmp_path, port):
+    run, _, finding, summary = study(tmp_path, port=f"{port}:Small")
+    assert [row["status"] for row in run.rows] == ["ok", "rejected"]
+    assert summary["max_envs_within_deadline"] == 3
+    assert "memory ended the search" in finding
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_every_sample_policy(name, shared, tmp_path):
+    run, *_ = study(tmp_path, policy=shared / f"samples/policies/{name}.onnx", engines="ort_cpu")
+    assert [row["status"] for row in run.rows] == ["ok", "ok"]
+    assert run.record["weights"].startswith("checkpoint")
+
+
+def test_a_policy_with_a_selector_a_state_and_a_discrete_output(tmp_path):
+    text = """(float[1,3] x, int64[1] mode, float[2,1,3] h) => (int64[1] best, float[2,1,3] next)
+        <float[2,3] table = {1, 2, 3, 3, 2, 1}> {
+        bias = Gather(table, mode)  y = Add(x, bias)  best = ArgMax<axis = 1, keepdims = 0>(y)  next = Add(h, y) }"""
+    onnx.save(graph(text), tmp_path / "p.onnx")
+    run, *_ = study(tmp_path, policy=tmp_path / "p.onnx", engines="ort_cpu,torch_cpu")
+    assert [row["status"] for row in run.rows] == ["ok", "ok", "skipped", "skipped"]
+
+    work = workload.load(start(tmp_path, policy=tmp_path / "p.onnx"))
+    best, state = work.expected
+    assert "status" not in work.check([best, state], len(best), "float32")
+    assert "values of best differ" in work.check([best * 0, state], len(best), "float32")["reason"]
+    assert "next: relative" in work.check([best, state[::-1]], len(best), "float32")["reason"]
+
+
+def test_a_checkpoint_folder_is_only_read(tmp_path):
+    folder = shutil.copytree(standin.folder("tiny"), tmp_path / "my sonic")
+    before = {path: path.stat().st_mtime_ns for path in (folder, *folder.iterdir())}
+    run, *_ = study(tmp_path, checkpoint=folder, engines="ort_cpu,torch_cpu")
+    assert [row["status"] for row in run.rows] == ["ok"] * 4
+    assert before == {path: path.stat().st_mtime_ns for path in (folder, *folder.iterdir())}
+
+
+def test_the_users_own_batch_graphs_are_used_and_judged(tmp_path):
+    for name in ("encoder", "decoder"):
+        convert.convert(standin.folder("tiny") / f"model_{name}.onnx", tmp_path / f"model_{name}_batch.onnx")
+    run, *_ = study(tmp_path, checkpoint=tmp_path, engines="ort_cpu")
+    assert [row["status"] for row in run.rows] == ["ok", "ok"]
+
+    # The usual hand conversion: it runs, and is right as long as every row has the same mode.
+    model = onnx.load(standin.folder("tiny") / "model_encoder.onnx")
+    targets = {node.input[1] for node in model.graph.node if node.op_type == "Reshape"}
+    for node in model.graph.node:
+        if node.op_type == "Constant" and node.output[0] in targets:
+            target = onnx.numpy_helper.to_array(node.attribute[0].t)
+            node.attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.array([-1, *target[1:]])))
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "n"
+    onnx.save(model, tmp_path / "model_encoder_batch.onnx")
+    run, *_ = study(tmp_path, checkpoint=tmp_path, engines="ort_cpu")
+    assert [row["status"] for row in run.rows] == ["wrong", "wrong"]
+
+
+@pytest.mark.parametrize(
+    ("build", "dtype"),
+    [
+        (lambda policy: engines.BoundEngine("bound", policy, "cpu"), "float32"),
+        (lambda policy: engines.TorchEngine("torch", "bf16", policy, "cpu"), "bf16"),
+    ],
+)
+def test_the_gpu_engines_arithmetic_on_the_cpu(tmp_path, build, dtype):
+    work = workload.load(start(tmp_path))
+    engine = build(work.policy)
+    with engine.session:
+        trace = engine.capture(*work.timed_inputs(70))
+        stale, outputs = trace.replay(), trace.replay(*work.mixed_inputs(70))
+    row = work.check(outputs, 70, dtype)
+    assert "status" not in row
+    assert work.check(stale, 70, dtype)["status"] == "wrong"
+    if dtype == "bf16":
+        assert row["token_flip_share"] > 0
+        assert work.check(outputs, 70, "float32")["status"] == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"batch": "64,0"}, "batch.1='0'"),
+        ({"batch": 10**10}, r"batch=10000000000 needs about [\d,.]+ GB of memory"),
+        ({"engines": "ort_gpu"}, "did you mean ort_cpu"),
+        ({"checkpoint": "docs"}, "has neither model_encoder.onnx nor model_encoder_batch.onnx"),
+        ({"policy": "README.md"}, "is not an ONNX model"),
+        ({"policy": "README.md", "checkpoint": "docs"}, "not both"),
+    ],
+)
+def test_bad_input(tmp_path, changes, cause):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        workload.load(start(tmp_path, **changes))
+
+
+@given(st.integers(0, 10**6), st.integers(1, 10**6))
+def test_the_search_finds_the_edge(edge, cap):
+    found = search.largest_batch(lambda batch, count: [20 * batch / (edge + 0.5)] * count, 20, cap)
+    assert min(edge, cap) / (1 + search.RESOLUTION) <= found.max_envs <= min(edge, cap)
+    assert found.limited_by == ("max_batch" if cap <= edge else "deadline")
+    assert not found.best or len(found.best.samples_ms) >= 59
+
+
+def test_the_search_judges_the_tail_and_not_the_median():
+    found = search.largest_batch(lambda batch, count: [batch * (1 if i % 8 else 2) for i in range(count)], 20, 1000)
+    assert found.max_envs == 10
+
+
+def test_the_crossover_ignores_a_lucky_win():
+    cpu = {1: 1, 2: 2, 4: 4, 8: 8, 16: 16}
+    assert search.overtakes({1: 0.5, 2: 3, 4: 3, 8: 3, 16: 3, 32: 3}, cpu) == 4
+    assert search.overtakes({1: 0.5, 16: 20}, cpu) is None
+
+
+def test_the_finding_with_a_gpu(tmp_path):
+    def result(engine, device, copies, start_ms, ms_a_row):
+        labels = {"engine": engine, "dtype": "tf32", "device": device, "host_copies": copies}
+        ms = start_ms + 64 * ms_a_row
+        row = {"batch": 64, "ms_per_tick": ms, "median_ms": ms, "samples_ms": [ms], "env_steps_per_s": 64e3 / ms}
+        found = search.largest_batch(lambda batch, count: [start_ms + batch * ms_a_row] * count, 20, 4096)
+        return measure.Result(labels, True, None, 0, 0, [row | {"envs_at_50hz": 1}], found)
+
+    results = [
+        result("ort_cpu", "cpu", True, 0, 1),
+        result("torch", "cuda", False, 0.1, 0.001),
+        result("ort_cuda", "cuda", True, 5, 0.01),
+    ]
+    finding, summary = answers.conclude(start(tmp_path, hz=50), workload.Policy("p.onnx", False, ()), results)
+    assert (summary["max_envs_within_deadline"], summary["gpu_overtakes_cpu_at_batch"]) == (4096, 8)
+    assert "torch tf32 (builtin, host copies left out)" in finding
+    assert "ort_cuda tf32 overtakes the CPU from batch 8" in finding
+    assert len(figures.scaling(results, 50).legends[0].texts) == 6

@@ -1,0 +1,72 @@
+"""The largest batch that meets a deadline, and the batch at which one engine overtakes another."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from workbench import timing
+
+CONFIRM_TICKS = timing.samples_needed(95)
+QUICK_TICKS = 7
+RESOLUTION = 0.03  # of the answer; a finer step would be lost in the noise of a p95
+
+Ticks = Callable[[int, int], list[float] | None]  # (batch, count) to that many times; None if it does not fit
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    batch: int
+    samples_ms: list[float]
+
+    @property
+    def median_ms(self) -> float:
+        return float(np.median(self.samples_ms))
+
+    @property
+    def p95_ms(self) -> float:
+        return float(np.percentile(self.samples_ms, 95))
+
+
+@dataclasses.dataclass
+class Search:
+    best: Probe | None  # confirmed; None if even one environment misses
+    limited_by: str  # deadline, memory or max_batch
+    ladder: list[Probe]  # quick looks at 1, 2, 4, ...
+    trials: list[Probe]  # each of `CONFIRM_TICKS`
+
+    @property
+    def max_envs(self) -> int:
+        return self.best.batch if self.best else 0
+
+
+def largest_batch(ticks: Ticks, deadline_ms: float, max_batch: int) -> Search:
+    """Double the batch until even the quickest tick is late, then bisect on the p95."""
+    search = Search(None, "max_batch", [], [])
+    low, high, batch = 0, max_batch + 1, 1  # the answer is at least low, and under high
+    while high > max_batch and not (search.ladder and search.ladder[-1].batch == max_batch):
+        samples = ticks(batch, QUICK_TICKS)
+        if samples is None or min(samples) > deadline_ms:
+            high, search.limited_by = batch, "deadline" if samples else "memory"
+        search.ladder += [Probe(batch, samples)] if samples else []
+        batch = min(2 * batch, max_batch)
+
+    while high - low > max(1, RESOLUTION * low):
+        batch = max_batch if high > max_batch else (low + high) // 2
+        samples = ticks(batch, CONFIRM_TICKS)
+        search.trials += [Probe(batch, samples)] if samples else []
+        if samples and search.trials[-1].p95_ms <= deadline_ms:
+            low, search.best = batch, search.trials[-1]
+        else:
+            high, search.limited_by = batch, "deadline" if samples else "memory"
+    return search
+
+
+def overtakes(fast: Mapping[int, float], slow: Mapping[int, float]) -> int | None:
+    """The smallest batch from which `fast` wins at every batch that both were timed at."""
+    answer = None
+    for batch in sorted(fast.keys() & slow.keys(), reverse=True):
+        if fast[batch] >= slow[batch]:
+            break
+        answer = batch
+    return answer
