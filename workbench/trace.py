@@ -40,26 +40,23 @@ class Trace:
             self.record()
             return
 
-        second = _vary(inputs) if second is None else second
-        first = _host_copies(self.outputs)
-        # Inputs go through `load` on both sides, so that both see the same rounding.
-        self.load(second)
-        expected = _host_copies(self.eager(self.inputs))
+        # Capture on the other input and replay on the caller's: staleness shows, and `outputs` end as the caller's.
+        expected, self.outputs = _host_copies(self.outputs), None
+        self.load(_vary(inputs) if second is None else second)
+        stale = _host_copies(self.eager(self.inputs))
         self.record()
-        self.check = self._compare(_host_copies(self.replay(*second)), expected, first)
-        self.load(inputs)
+        self.check = self._compare(_host_copies(self.replay(*inputs)), expected, stale)
 
-    def _compare(self, replayed: list[np.ndarray], expected: list[np.ndarray], first: list[np.ndarray]) -> Check:
-        if all(map(_same, first, expected)):
+    def _compare(self, replayed: list[np.ndarray], expected: list[np.ndarray], stale: list[np.ndarray]) -> Check:
+        if all(map(_same, stale, expected)):
             self.warnings.append("no output changed with the input, so a stale replay would go unnoticed")
-        for index, (actual, wanted, stale) in enumerate(zip(replayed, expected, first, strict=True)):
+        for index, (actual, wanted, old) in enumerate(zip(replayed, expected, stale, strict=True)):
             if _same(actual, wanted):
                 continue
-            check = check_close(actual, wanted)
-            if not check.passed:
+            if _same(actual, old):
+                return Check(False, f"output {index} is still that of the input it was captured on")
+            if not (check := check_close(actual, wanted)):
                 return Check(False, f"output {index}: {check.reason}")
-            if _same(actual, stale) and not _same(stale, wanted):
-                return Check(False, f"output {index} is still that of the first input")
         return Check(True)
 
     def load(self, inputs: Sequence[Any]) -> None:

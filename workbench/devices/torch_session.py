@@ -28,6 +28,7 @@ class CudaGraphTrace(TorchTrace):
 
     def record(self) -> None:
         # Libraries set up their workspaces for each stream, so the warm-up uses the capture's.
+        torch.cuda.set_device(self.session.device.index)  # each thread has its own current device
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

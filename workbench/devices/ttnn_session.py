@@ -93,7 +93,7 @@ class TtnnTrace(Trace):
 
     def prepare(self) -> None:
         super().prepare()
-        if self.session.allocations() != self.session.allocations_at_capture:
+        if not self.session.allocations() <= self.session.allocations_at_capture:
             self.session.record_all()
 
     def launch(self) -> None:
@@ -125,7 +125,7 @@ class TtnnSession(Session):
         """`target` is the mock's board. `mesh` is a device that the caller has opened, and will close."""
         mock = self.device.mode == "mock"
         _keep_mode(f"the {target} mock" if mock else "the simulator" if self.device.mode == "simulated" else "a card")
-        self.allocations_at_capture: object = None
+        self.allocations_at_capture: set[tuple[str, ...]] = set()
         self.owns_mesh = mesh is None
         try:
             self.mesh = mesh or ttnn.open_device(
@@ -182,6 +182,9 @@ class TtnnSession(Session):
     def synchronize(self, outputs: Any = None) -> None:
         ttnn.synchronize_device(self.mesh)
 
+    def reason(self, error: BaseException) -> str:
+        return reason(error)
+
     def free_bytes(self) -> int:
         view = self._view("DRAM")
         return int(view.num_banks * view.total_bytes_free_per_bank)
@@ -189,16 +192,16 @@ class TtnnSession(Session):
     def _view(self, memory: str) -> Any:
         return ttnn.get_memory_view(self.mesh, getattr(ttnn.BufferType, memory))
 
-    def allocations(self) -> object:
-        views = [self._view(memory) for memory in ("DRAM", "L1", "L1_SMALL")]
-        return [(b["address"], b["size"]) for view in views for b in view.block_table if b["allocated"] == "yes"]
+    def allocations(self) -> set[tuple[str, ...]]:
+        blocks = [(memory, block) for memory in ("DRAM", "L1", "L1_SMALL") for block in self._view(memory).block_table]
+        return {(memory, block["address"], block["size"]) for memory, block in blocks if block["allocated"] == "yes"}
 
     def record_all(self) -> None:
         """Capture every live trace again, oldest first.
 
         A replay writes wherever its temporaries lay at capture, so it would overwrite anything allocated since.
         """
-        self.allocations_at_capture = None
+        self.allocations_at_capture = set()
         traces = sorted((t for t in self.traces if isinstance(t, TtnnTrace) and not t.released), key=lambda t: t.order)
         for trace in traces:
             trace.forget()
