@@ -112,3 +112,8 @@ def needs_ttnn():
 
 
 simulator = pytest.mark.skipif(not os.environ.get("TT_METAL_SIMULATOR"), reason="needs Tenstorrent's simulator")
+
+
+def examples(page):
+    """The Python blocks of a page under docs/."""
+    return [block.split("```")[0] for block in (ROOT / f"docs/{page}.md").read_text().split("```python\n")[1:]]

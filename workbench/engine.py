@@ -1,19 +1,25 @@
 """Headless execution. It outlives the kernel, so a run that crashes still gets its record closed and its report."""
 
 import contextlib
+import logging
 import os
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import nbformat
+import psutil
 from nbclient.exceptions import DeadKernelError
 from papermill.engines import NBClientEngine
 from papermill.parameterize import parameterize_notebook
 
 from workbench import kernel, parameters, progress, record, report
 from workbench.errors import WorkbenchError, one_line
+
+GRACE_S = 5
 
 
 class RunFailed(WorkbenchError):
@@ -30,24 +36,23 @@ def execute(notebook: Any, path: Path, given: Mapping[str, Any], kernel_name: st
         notebook = parameterize_notebook(notebook, given, kernel_name=kernel_name, language="python")
     # Without this, the kernel would copy what is written to the terminal into the notebook.
     options["extra_arguments"] = ["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=ERROR"]
+    logging.getLogger("papermill").setLevel(logging.INFO if options.get("log_output") else logging.CRITICAL)
 
     status, error = "failed", None
     with (
         tempfile.NamedTemporaryFile() as handoff,
         _variables({progress.HANDOFF: handoff.name, kernel.STUDY: path.stem}),
+        _forwarding_signals() as received,
     ):
         try:
             NBClientEngine.execute_notebook(notebook, kernel_name, **options)
             error = _cell_error(notebook)
         except DeadKernelError:
-            status, error = (
-                "crashed",
-                "the kernel died or was stopped: a signal, a crash in native code, or no memory left",
-            )
-        except KeyboardInterrupt:
-            error = "interrupted"
+            status, error = "crashed", "the kernel died: a crash in native code, a kill, or no memory left"
         except Exception as failure:
             error = one_line(failure)
+        if received and error:
+            status, error = "failed", f"interrupted by {received[0].name}"
         folder = os.fsdecode(handoff.read())
     if folder:
         error = _close(Path(folder), notebook, status, error)
@@ -86,6 +91,38 @@ def _variables(values: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name in values:
             del os.environ[name]
+
+
+@contextlib.contextmanager
+def _forwarding_signals() -> Iterator[list[signal.Signals]]:
+    """Ctrl-C interrupts the cell, so that it closes its device. A kernel that does not stop is then killed."""
+    received: list[signal.Signals] = []
+    others = psutil.Process().children()
+
+    def send(number: int) -> None:
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if child not in others:
+                    child.send_signal(number)
+
+    def stop(number: int, _: object) -> None:
+        send(signal.SIGKILL if received else signal.SIGINT)
+        if not received:
+            timer.start()
+        received.append(signal.Signals(number))
+
+    timer = threading.Timer(GRACE_S, send, [signal.SIGKILL])
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    )
+    # One that is ignored, as under nohup, stays so.
+    before = {number: signal.signal(number, stop) for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
+    try:
+        yield received
+    finally:
+        timer.cancel()
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def run_notebook(path: Path, given: Mapping[str, Any]) -> None:

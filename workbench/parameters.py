@@ -101,6 +101,14 @@ class Params(Strict):
 
         return {name: None if blank(name, value) else value for name, value in values.items()}
 
+    @pydantic.field_validator("*", mode="wrap")
+    @classmethod
+    def _flag_is_no_number(cls, value: Any, parse: Callable[[Any], Any]) -> Any:
+        parsed = parse(value)
+        if value is True and not isinstance(parsed, bool):  # `--reps` with its value forgotten
+            raise ValueError("it needs a value")
+        return parsed
+
     @classmethod
     def parse(cls, namespace: Mapping[str, Any]) -> Self:
         """Take this study's parameters from a notebook's variables."""

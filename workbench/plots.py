@@ -107,8 +107,9 @@ def samples(timing: Any) -> Plot | None:
         if values:
             ax.plot(range(1, len(values) + 1), values, marker, markersize=4, label=label)
             side.hist(values, bins=min(len(values), 20), orientation="horizontal")
+    interval = "its 95% interval" if len(timing.samples_ms) >= 6 else "range (too few for an interval)"
     ax.axhline(timing.median_ms, color="black", linewidth=1, label="median")
-    ax.axhspan(*timing.ci_ms, color=BLUE, alpha=0.12, linewidth=0, label="its 95% interval")
+    ax.axhspan(*timing.ci_ms, color=BLUE, alpha=0.12, linewidth=0, label=interval)
     ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     ax.set(xlabel="replay", ylabel="ms", title="Every sample, in order")
     side.set_xlabel("count")
@@ -131,13 +132,15 @@ def roofline(
     for roof, line in zip(roofs, ("-", "--", ":"), strict=False):
         label = f"{roof.source}: {roof.gbs:,.0f} GB/s, {roof.tflops[dtype]:.3g} TFLOP/s in {dtype}"
         ax.plot(x, np.minimum(x * roof.gbs / 1e3, roof.tflops[dtype]), line, color="black", linewidth=1.2, label=label)
-    on_roof = {
-        f"{k} (predicted)": (v, min(v * roofs[0].gbs / 1e3, roofs[0].tflops[dtype])) for k, v in predicted.items()
-    }
-    for i, (label, point) in enumerate((on_roof | dict(measured)).items()):
-        colour, marker = COLOURS[i % 6], MARKERS[i % 7]
-        ax.plot(*point, marker, color=colour, mfc="none" if label in on_roof else colour, ms=8, mew=1.6, label=label)
+    for i, (label, at) in enumerate(sorted(predicted.items(), key=lambda item: item[1])):
+        # Ops of like intensity would hide each other, so the rings nest.
+        height, style = min(at * roofs[0].gbs / 1e3, roofs[0].tflops[dtype]), {"ms": 6 + 3.5 * i, "mew": 1.5}
+        ax.plot(at, height, "o", color=COLOURS[i % 7], mfc="none", label=f"{label}: {at:.3g} (predicted)", **style)
+    for i, (label, point) in enumerate(measured.items()):
+        ax.plot(*point, MARKERS[(i + 1) % 7], color=COLOURS[i % 7], ms=7, label=label)
     log_scale(ax)
+    ax.margins(y=0.15)
     ax.set(xlabel="FLOP per byte", ylabel="TFLOP/s", title=f"Roofline of {roofs[0].device}")
-    fig.legend(loc="outside right upper", fontsize=8.5)
+    for handle in fig.legend(loc="outside right upper", fontsize=8.5).get_lines():
+        handle.set_markersize(7)
     return fig

@@ -4,11 +4,14 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import math
 import platform
 import re
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
+import psutil
 import pydantic
 
 from workbench import files, progress
@@ -96,7 +99,7 @@ def card_of(device_name: str) -> Card | None:
 
 
 def measured(session: "Session", dtypes: Sequence[str]) -> Ceilings:
-    """Kept under the cache folder for as long as the host, the device and what sets its speed stay the same."""
+    """Cached for 30 days, or until the host, the device or what sets its speed changes."""
     device = session.device
     steady = {k: v for k, v in device.facts.items() if not k.startswith("current_")}
     identity = json.dumps([platform.node(), device.name, device.index, steady], sort_keys=True, default=str)
@@ -105,10 +108,15 @@ def measured(session: "Session", dtypes: Sequence[str]) -> Ceilings:
         rates = files.read_data(path, dict[str, float | None])
     except WorkbenchError:
         rates = {}
+    if (rates.get("expires") or 0) < time.time():
+        rates = {}
     if missing := [what for what in dict.fromkeys(("read", *dtypes)) if what not in rates]:
         progress.say(f"measuring the ceilings of {device.name}: {', '.join(missing)}")
+        busy = device.kind == "cpu" and psutil.cpu_percent(0.2) > 30
         rates |= {what: session.probe(what) for what in missing}
+        # Rates taken beside other work are too low, so they are kept only for a while.
         with contextlib.suppress(WorkbenchError):  # a read-only home only costs the cache
-            files.write_atomic(path, json.dumps(rates))
+            expiry = min(rates.get("expires") or math.inf, time.time() + (600 if busy else 30 * 86400))
+            files.write_atomic(path, json.dumps(rates | {"expires": expiry}))
     tflops = {dtype: rate for dtype in dtypes if (rate := rates[dtype])}
     return Ceilings(device.name, "measured", rates["read"] or 0.0, tflops)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from workbench import arrays, hardware, lock
-from workbench.errors import WorkbenchError, nearest, require
+from workbench.errors import WorkbenchError, nearest, one_line, require
 from workbench.trace import Trace
 
 if TYPE_CHECKING:
@@ -107,6 +107,10 @@ class Session:
 
     def synchronize(self, outputs: Any = None) -> None:
         """Wait until the device is idle and `outputs` exist."""
+
+    def reason(self, error: BaseException) -> str:
+        """Why the framework refused something, in a line."""
+        return one_line(str(error))
 
     def free_bytes(self) -> int | None:
         """Free device memory, or None where that is the host's."""

@@ -1,0 +1,33 @@
+# Each target first builds .venv/ if it is missing, or older than the files that describe it.
+CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
+PYTHON ?= $(shell for p in python3.12 python3; do $$p -c '' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: run test lint lab env
+
+run: $(READY)
+	$(BIN)/papermill notebooks/denoise.ipynb -p version n16 $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+lab: $(READY)
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(ARGS)
+
+env: $(READY)
+
+$(READY): environment.yml pyproject.toml
+	rm -rf .venv
+ifeq ($(CONDA),)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[all]'
+else
+	"$(CONDA)" env create --quiet --yes --prefix "$(CURDIR)/.venv" --file environment.yml
+endif
+	touch $@
