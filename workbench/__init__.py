@@ -10,6 +10,7 @@ _MODULES = ("formats", "localise", "plots", "roofline")
 _HOMES = {
     "Check": "accuracy",
     "check_close": "accuracy",
+    "compare_traces": "interleave",
     "Note": "display",
     "table": "display",
     "WorkbenchError": "errors",

@@ -24,21 +24,23 @@ def run_sweep(
     timeout_s: float = 600,
     fresh: bool = False,
     label: str = "sweep",
+    keep: bool = True,
     health: Callable[[str], object] = health_check,
 ) -> list[Row]:
     """Add a row for each cell: the cell's own fields, and those that `measure(cell)` returns.
 
     `setup()` runs once in each worker, opens its own session, and returns `measure`; it may be any function or
     closure that cloudpickle can send. With `fresh`, each cell gets a new worker. A cell that the run already has a
-    row for, or that the run in its `resume` parameter finished, is not measured again.
+    row for, or that the run in its `resume` parameter finished, is not measured again. Without `keep`, the rows are
+    only returned.
     """
     device = run.device or run.claim()
-    earlier = _resumed_rows(run)
+    earlier = resumed_rows(run) if keep else []
     worker: Worker | None = None
     rows = []
     try:
         for cell in progress.track(cells, label):
-            if done := _find(run.rows, cell):
+            if keep and (done := _find(run.rows, cell)):
                 rows.append(done)
                 continue
             if done := _find(earlier, cell):
@@ -53,7 +55,8 @@ def run_sweep(
                 result = {"status": failure.status, "reason": str(failure)}
             if worker and worker.device and worker.device != run.device:
                 run.use_device(worker.device)
-            rows.append(run.add_row(**{**cell, **result}))
+            row = {**cell, "status": "ok", **result}
+            rows.append(run.add_row(**row) if keep else row)
             if worker and (fresh or rows[-1]["status"] in ("error", "timeout")):  # its state cannot be trusted
                 worker.stop()
                 worker = None
@@ -80,7 +83,8 @@ def _find(rows: Sequence[Row], cell: Row) -> Row | None:
     return next((row for row in rows if all(row.get(name) == value for name, value in wanted)), None)
 
 
-def _resumed_rows(run: Run[Any]) -> list[Row]:
+def resumed_rows(run: Run[Any]) -> list[Row]:
+    """The rows of the run that the `resume` parameter names, once it is clear that they belong to this one."""
     folder = getattr(run.params, "resume", None)
     if folder is None:
         return []

@@ -159,12 +159,12 @@ def sample_ms(trace: Trace) -> float:
     return (time.perf_counter() - start) * 1e3 / trace.calls
 
 
-def median_interval(samples: Sequence[float]) -> tuple[float, float]:
-    """A 95% interval from order statistics, which assumes no distribution. Under 6 samples it is just their range."""
+def median_interval(samples: Sequence[float], confidence: float = 0.95) -> tuple[float, float]:
+    """An interval from order statistics, which assumes no distribution. With too few samples it is their range."""
     from scipy.special import bdtr
 
     ordered, n = sorted(samples), len(samples)
-    rank = max(int(np.sum(bdtr(np.arange(n), n, 0.5) <= 0.025)) - 1, 0)
+    rank = max(int(np.sum(bdtr(np.arange(n), n, 0.5) <= (1 - confidence) / 2)) - 1, 0)
     return ordered[rank], ordered[n - 1 - rank]
 
 

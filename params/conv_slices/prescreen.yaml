@@ -1,0 +1,3 @@
+# Which configurations fit on a p150, with no card.
+device: tt-mock
+target: p150

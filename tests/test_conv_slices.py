@@ -1,0 +1,162 @@
+import csv
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from support import GOLDENS, defaults, examples, needs_ttnn, papermill, simulator
+
+import workbench as wb
+from workbench.studies import conv_slices
+from workbench.studies.conv_slices import measure, shapes, torch_builder, winners
+
+SIZES = st.integers(4, 12)
+SHAPES = st.builds(
+    shapes.Shape,
+    height=SIZES,
+    width=SIZES,
+    cin=st.just(4),
+    cout=st.just(8),
+    k=st.integers(1, 5),
+    stride=st.integers(1, 3),
+    groups=st.sampled_from([1, 2, 4]),
+)
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    def make(**changes):
+        values = defaults("conv_slices", out=tmp_path, size="tiny", device="cpu") | changes
+        run = wb.start_run("conv_slices", conv_slices.Params, values)
+        job = conv_slices.prepare(run)
+        run.close()
+        return job
+
+    return make
+
+
+@given(SHAPES, st.sampled_from([None, "height", "width"]), st.integers(2, 4))
+def test_torchs_slices_equal_the_reference(shape, slicing, count):
+    assume(count <= min(shape.out_size))
+    x, weight = shapes.data("any", shape)
+    y = torch_builder.sliced(shape, torch.from_numpy(weight), slicing, count)(
+        torch.from_numpy(x).permute(2, 0, 1)[None]
+    )
+    assert np.allclose(y[0].flatten(1).T, shapes.reference(shape, x, weight), atol=1e-5)
+
+
+def test_the_shipped_shapes():
+    known = shapes.read(None)
+    assert (len(known), round(sum(shape.flops for shape in known.values()) / 1e9)) == (17, 236)
+    assert known["z0"].out_size == (11, 21)
+
+
+def test_the_baseline_comes_first(prepare, tmp_path):
+    assert prepare(cfg="h2,auto").configs == ["auto", "h2"]
+    assert prepare(cfg="W2").configs == ["auto", "w2"]
+    (tmp_path / "names.py").write_text(
+        "class Builder:\n  configs, capture = dict.fromkeys(['auto', 'l1', 'l1db']), None\n  def __init__(*_): pass"
+    )
+    assert prepare(cfg="l1db,auto", port=f"{tmp_path}/names.py:Builder").configs == ["l1", "l1db", "auto"]
+
+
+@pytest.mark.parametrize(("name", "typed", "advice"), [("only", "dl55", "dl5"), ("cfg", "autoo", "auto")])
+def test_an_unknown_name(prepare, name, typed, advice):
+    with pytest.raises(wb.WorkbenchError, match=f"{name}='{typed}': did you mean {advice}"):
+        prepare(**{name: typed})
+
+
+def test_a_fault_in_the_last_rows_is_found_when_k_is_2():
+    case = measure.Case("z0", shapes.read(None)["z0"].tiny())
+    broken = case.reference.copy()
+    broken[-1] = 0
+    row = measure.judge(case.rows_of(broken), case.reference, case.reference, 0.03)
+    assert (row["status"], row["identical"]) == ("wrong", False)
+    row = measure.judge(case.reference * np.float32(1.001), case.reference, case.reference, 0.03)
+    assert ("status" in row, row["identical"], row["rel_max_diff"]) == (False, False, pytest.approx(1e-3, rel=0.01))
+
+
+@pytest.mark.parametrize(
+    ("verdict", "use", "saved"), [("faster", "h2", 20), ("same", "auto", 0), ("ambiguous", "auto", 0)]
+)
+def test_only_a_confirmed_gain_is_counted(prepare, verdict, use, saved):
+    rows = [
+        {"shape": "dl5", "config": config, "status": status, "us": us, "identical": True}
+        for config, status, us in (("auto", "ok", 100), ("h2", "ok", 50), ("h4", "wrong", 1))
+    ]
+    again = {"status": "ok", "verdict": verdict, "ratio": 0.8, "ci": (0.7, 0.9), "served_us": 100}
+    winner = winners.decide(
+        prepare(only="dl5"), "acceptable", winners.fastest(rows, "dl5", "acceptable"), rows[0], again
+    )
+    assert (winner["use"], winner["saved_us"]) == (use, pytest.approx(saved))
+
+
+def test_a_users_shapes_on_the_cpu_and_resume(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "=stem: {height: 9, width: 3, cin: 4, cout: 8, k: 2, stride: 2, groups: 2, served: cl}"
+    )
+    first = papermill("conv_slices", tmp_path / "a", device="cpu", shapes=tmp_path / "mine.yaml", cfg="h2,w4")
+    rows = {row["config"]: row for row in first.record["rows"]}
+    assert {config: row["status"] for config, row in rows.items()} == {
+        "auto": "ok",
+        "h2": "ok",
+        "w4": "rejected",
+        "cl": "ok",
+    }
+    assert (first.code, rows["auto"]["identical"], rows["h2"]["us"] > 0, rows["w4"]["us"]) == (0, True, True, None)
+    assert {winner["against"] for winner in first.record["summary"]["winners"]} == {"cl"}
+    assert yaml.safe_load((first.folder / "best.yaml").read_text())["=stem"]["config"] in ("auto", "h2", "cl")
+
+    second = papermill("conv_slices", tmp_path / "b", resume=first.folder, cfg="h2,w4,h4")
+    (new,) = [row for row in second.record["rows"] if row not in first.record["rows"]]
+    assert (new["config"], new["status"], new["identical"] is None) == ("h4", "ok", False)
+
+
+FAULTY = """
+
+class Faulty(Builder):
+    configs = dict.fromkeys(["auto", "good", "doubled"])
+
+    def capture(self, session, shape, config, x, weight, calls):
+        if config == "auto" and shape.k == 1:
+            __import__("os").abort()
+        return super().capture(session, shape, "auto", x, weight * (2 if config == "doubled" else 1), calls)
+"""
+
+
+def test_a_port_whose_baseline_crashes_and_whose_result_is_wrong(tmp_path):
+    (tmp_path / "convs.py").write_text(examples("conv_slices")[0] + FAULTY)
+    result = papermill(
+        "conv_slices", tmp_path, device="cpu", size="tiny", only="z0,pr3", port=f"{tmp_path}/convs.py:Faulty"
+    )
+    found = [(row["status"], row["identical"]) for row in result.record["rows"]]
+    assert found == [("ok", True), ("ok", True), ("wrong", False), ("error", None), ("ok", None), ("wrong", None)]
+    assert "3 of 6 rows failed" in result.error
+    assert all(
+        "doubled" not in str(best["config"])
+        for best in yaml.safe_load((result.folder / "best.yaml").read_text()).values()
+    )
+
+
+def test_the_mock_agrees_with_the_golden(tmp_path):
+    """Four shapes with every kind of refusal; benchmarks/targets.py compares all 17."""
+    needs_ttnn()
+    result = papermill("conv_slices", tmp_path, device="tt-mock", only="dl5,dl1,z0,pr3")
+    golden = {(row["shape"], row["config"]): row for row in csv.DictReader((GOLDENS / "conv_mock_p150.csv").open())}
+    assert (result.code, len(result.record["rows"])) == (0, 4 * 34)
+    for row in result.record["rows"]:
+        assert row["status"] == ("ok" if golden[row["shape"], row["config"]]["accepted"] == "1" else "rejected"), row
+        assert (row["us"], row["identical"]) == (None, None)
+        assert row["status"] == "ok" or not row["reason"].startswith("TT_")
+
+
+@simulator
+def test_values_on_the_simulator(tmp_path):
+    result = papermill("conv_slices", tmp_path, device="tt", size="tiny", only="dl5,z0,ex2", cfg="l1,auto,h2,w2")
+    assert (result.code, result.record["summary"]["baseline"]) == (0, "l1")
+    for row in result.record["rows"]:
+        if (row["shape"], row["config"]) != ("z0", "w2"):  # too narrow to slice
+            assert (row["status"], row["us"]) == ("ok", None)
+            assert row["rel_l2"] < 0.01

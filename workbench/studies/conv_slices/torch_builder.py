@@ -1,0 +1,82 @@
+"""torch's conv2d under a CPU's or a GPU's own choices: slices with halos, memory format, precision, autotuning."""
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from workbench.devices.torch_session import float32_precision
+from workbench.hardware import Device
+from workbench.studies.conv_slices.job import Params
+from workbench.studies.conv_slices.shapes import Shape
+from workbench.trace import Trace
+
+SLICINGS: dict[str, dict[str, Any]] = {"": {}} | {
+    f"{axis[0]}{n}": {"slicing": axis, "num_slices": n} for axis in ("height", "width") for n in (2, 3, 4, 6, 8)
+}
+DEFAULTS = {
+    "cpu": "auto cl h2 h4 w2 h4cl w4cl bf16cl",
+    "cuda": "auto cl at clat h2 h4 w2 w4 h2cl h4cl w2cl fp32 fp32cl bf16 bf16cl bf16clat h2bf16cl",
+}
+
+
+class Builder:
+    """A name is a slicing, a precision, `cl` for channels last and `at` for cuDNN's autotuning; each is optional."""
+
+    def __init__(self, params: Params, device: Device) -> None:
+        self.cuda = device.kind == "cuda"
+        # TF32, which cuDNN uses by default, holds bf16 inputs exactly.
+        precisions = {"": "tf32", "fp32": "float32", "bf16": "bf16"} if self.cuda else {"": "float32", "bf16": "bf16"}
+        names = itertools.product(SLICINGS, precisions, ("", "cl"), ("", "at") if self.cuda else ("",))
+        self.configs: dict[str, dict[str, Any]] = {
+            cut + precision + last + tuned or "auto": SLICINGS[cut]
+            | {"precision": precisions[precision], "channels_last": bool(last), "autotune": bool(tuned)}
+            for cut, precision, last, tuned in names
+        }
+        self.defaults = DEFAULTS[device.kind].split()
+
+    def capture(self, session: Any, shape: Shape, config: str, x: np.ndarray, weight: np.ndarray, calls: int) -> Trace:
+        settings = self.configs[config]
+        layout = torch.channels_last if settings["channels_last"] else torch.contiguous_format
+        dtype = torch.bfloat16 if settings["precision"] == "bf16" else torch.float32
+        w = torch.from_numpy(weight).to(session.torch_device, dtype).contiguous(memory_format=layout)
+        image = torch.from_numpy(x)[None].permute(0, 3, 1, 2).bfloat16().contiguous(memory_format=layout)
+        conv = sliced(shape, w, settings.get("slicing"), settings.get("num_slices", 1))
+
+        def capture() -> Trace:
+            return session.capture(lambda x: conv(x.to(dtype)).float().permute(0, 2, 3, 1), image, calls=calls)
+
+        if not self.cuda:
+            return capture()
+        # torch keeps cuDNN's chosen plans for each thread, and would hand one configuration's to the next.
+        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, settings["autotune"]
+        try:
+            with float32_precision(settings["precision"]), ThreadPoolExecutor(1) as thread:
+                return thread.submit(capture).result()
+        finally:
+            torch.backends.cudnn.benchmark = before
+
+
+def sliced(shape: Shape, weight: Any, slicing: str | None, count: int) -> Callable[[Any], Any]:
+    """The convolution of an NCHW image in `count` slices of the output. Each reads its part of the input and a halo."""
+    p, step = shape.padding, shape.stride
+    if slicing is None:
+        return lambda x: functional.conv2d(x, weight, None, step, p, groups=shape.groups)
+    axis = ("height", "width").index(slicing)
+    size, outputs = (shape.height, shape.width)[axis], shape.out_size[axis]
+    if count > outputs:
+        raise RuntimeError(f"{count} slices of an output whose {slicing} is {outputs}")
+
+    def part(x: Any, first: int, end: int) -> Any:
+        low, high = first * step - p, (end - 1) * step - p + shape.k
+        x, edges = x.narrow(2 + axis, max(low, 0), min(high, size) - max(low, 0)), (max(-low, 0), max(high - size, 0))
+        if any(edges):  # only at the image's border is the halo zeros
+            x = functional.pad(x, edges if axis else (0, 0, *edges))
+        return functional.conv2d(x, weight, None, step, (p, 0) if axis else (0, p), groups=shape.groups)
+
+    bounds = [outputs * i // count for i in range(count + 1)]
+    return lambda x: torch.cat([part(x, *span) for span in itertools.pairwise(bounds)], 2 + axis)

@@ -1,0 +1,76 @@
+"""ttnn's conv2d under 34 configurations: how it is sliced through DRAM, sharded and buffered."""
+
+from typing import Any
+
+import numpy as np
+
+from workbench.devices.ttnn_session import compute_config, ttnn
+from workbench.hardware import Device
+from workbench.studies.conv_slices.job import Params
+from workbench.studies.conv_slices.shapes import Shape
+from workbench.trace import Trace
+
+# A configuration's name is a slicing and then a setting.
+SLICINGS: dict[str, dict[str, Any]] = {"": {"slicing": "auto"}, "l1": {"slicing": "l1"}} | {
+    f"{axis[0]}{n}": {"slicing": axis, "num_slices": n} for axis in ("height", "width") for n in (2, 3, 4, 6, 8)
+}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "": {},
+    "db": {"enable_act_double_buffer": True, "enable_weights_double_buffer": True},
+    "adb": {"enable_act_double_buffer": True},
+    "wdb": {"enable_weights_double_buffer": True},
+    "hs": {"shard_layout": "HEIGHT_SHARDED"},
+    "bs": {"shard_layout": "BLOCK_SHARDED"},
+    "fid": {"full_inner_dim": True},
+    **{f"a{rows}": {"act_block_h_override": rows} for rows in (64, 128, 256)},
+}
+NAMES = """auto db h2 h2db h3 h3db h4 h4db h6 h6db h8 h8db w2 w4 w8 l1 l1db l1adb l1wdb adb wdb
+h2hs h2bs h2a64 h2a128 h2a256 h4hs h4bs h4a64 h4a128 h4a256 hs bs fid""".split()
+EVERY = {a + b or "auto": slicing | setting for a, slicing in SLICINGS.items() for b, setting in SETTINGS.items()}
+
+
+class Builder:
+    def __init__(self, params: Params, device: Device) -> None:
+        self.configs, self.fidelity = {name: EVERY[name] for name in NAMES}, params.fid
+        self.tiled: tuple[Any, Any] = (None, None)  # the last input, and the same in tiles
+
+    def capture(self, session: Any, shape: Shape, config: str, x: np.ndarray, weight: np.ndarray, calls: int) -> Trace:
+        if all(trace.released for trace in session.traces):
+            session.mesh.clear_program_cache()  # or earlier configurations fill L1_SMALL, and good ones are refused
+        if self.tiled[0] is not x:
+            self.tiled = (x, session.tensor(x.reshape(1, 1, -1, shape.cin), on_device=False))
+        weights, options = session.tensor(weight, tiled=False, on_device=False), self._options(shape, config)
+
+        def conv(x: Any) -> Any:
+            nonlocal weights  # the first call prepares them, which a trace could not
+            y, (weights, _) = ttnn.conv2d(input_tensor=x, weight_tensor=weights, device=session.mesh, **options)
+            return y
+
+        return session.capture(conv, self.tiled[1], calls=calls)
+
+    def _options(self, shape: Shape, config: str) -> dict[str, Any]:
+        settings = dict(self.configs[config])
+        slicing, count = settings.pop("slicing"), settings.pop("num_slices", 0)
+        if "shard_layout" in settings:
+            settings["shard_layout"] = getattr(ttnn.TensorMemoryLayout, settings["shard_layout"])
+        slices = {"auto": None, "l1": ttnn.Conv2dL1FullSliceConfig}.get(slicing)
+        if count:
+            slices = ttnn.Conv2dSliceConfig(
+                slice_type=getattr(ttnn, f"Conv2dDRAMSlice{slicing.title()}"), num_slices=count
+            )
+        return {
+            "batch_size": 1,
+            "input_height": shape.height,
+            "input_width": shape.width,
+            "in_channels": shape.cin,
+            "out_channels": shape.cout,
+            "kernel_size": (shape.k, shape.k),
+            "stride": (shape.stride, shape.stride),
+            "padding": (shape.padding, shape.padding),
+            "groups": shape.groups,
+            "dtype": ttnn.float32,
+            "conv_config": ttnn.Conv2dConfig(weights_dtype=ttnn.bfloat16, **settings),
+            "compute_config": compute_config(self.fidelity),
+            "slice_config": slices,
+            "return_weights_and_bias": True,
+        }
