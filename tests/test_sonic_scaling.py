@@ -213,6 +213,16 @@ def test_the_search_judges_the_tail_and_not_the_median():
     assert found.max_envs == 10
 
 
+def test_one_burst_of_late_ticks_does_not_end_the_search():
+    burst = [[99.0] * 5]
+
+    def ticks(batch, count):
+        late = burst.pop() if burst and count == 59 else []
+        return late + [0.1 if batch <= 100 else 30.0] * (count - len(late))
+
+    assert search.largest_batch(ticks, 20, 1000).max_envs == 100
+
+
 def test_the_crossover_ignores_a_lucky_win():
     cpu = {1: 1, 2: 2, 4: 4, 8: 8, 16: 16}
     assert search.overtakes({1: 0.5, 2: 3, 4: 3, 8: 3, 16: 3, 32: 3}, cpu) == 4

@@ -20,7 +20,12 @@ class Cost:
     parameters: int
     weight_bytes: int
     flops: int  # of matrix products; a multiply-add counts 2
-    row_bytes: int  # an upper estimate of the memory that measuring takes for each row
+    edge_bytes: int  # inputs and outputs
+    peak_bytes: int  # the most that is alive between them
+
+    def host_bytes(self, batch: int, on_cpu: bool = True) -> int:
+        """An upper estimate of the host memory that measuring a batch takes."""
+        return batch * (HOST_COPIES * self.edge_bytes + ARENA * self.peak_bytes * on_cpu)
 
 
 def total(costs: Sequence[Cost]) -> Cost:
@@ -45,7 +50,7 @@ def count(traced: Traced, values: Values) -> Cost:
         alive = {name for name in alive if last_use.get(name, 0) > i}
     edges = sum(values[name].nbytes for name in (*(x.name for x in traced.inputs), *outputs))
     sizes = sum(n for n, _ in weights), sum(n * dtype.itemsize for n, dtype in weights)
-    return Cost(*sizes, flops, HOST_COPIES * edges + ARENA * peak)
+    return Cost(*sizes, flops, edges, peak)
 
 
 def _flops(traced: Traced, values: Values, node: Any) -> int:

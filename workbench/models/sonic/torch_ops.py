@@ -11,7 +11,7 @@ from workbench.ops import Tensor
 
 class TorchSonicOps(TorchOps):
     def columns(self, x: Tensor, index: Tensor | int) -> Tensor:
-        return x[:, :index] if isinstance(index, int) else x.to(self.dtype).index_select(1, index)
+        return x[:, :index] if isinstance(index, int) else x.gather(1, index.expand(len(x), -1)).to(self.dtype)
 
     def select(self, observation: Tensor, choices: Sequence[Tensor]) -> Tensor:
         mode = observation[:, :1].long() % len(choices)  # as in the graph: 1.9 is 1, and -1 is the last

@@ -147,7 +147,8 @@ def choose(p: Params, device: Device) -> list[Choice]:
         return Choice(name, "tf32", "cuda", on_cuda(factory, ort_providers.why_no_cuda))
 
     def torch(dtype: str) -> Choice:
-        return Choice("torch", dtype, "cuda", on_cuda(functools.partial(TorchEngine, "torch", dtype), _no_gpu))
+        factory = functools.partial(TorchEngine, "torch", dtype)
+        return Choice("torch", dtype, "cuda", factory if p.policy else on_cuda(factory, _no_gpu))
 
     known = {
         "ort_cpu": [

@@ -125,7 +125,7 @@ def _ceilings(run: Run[Params], engine: Engine, dtype: str) -> Ceilings | None:
 
 @contextlib.contextmanager
 def _captured(workload: Workload, engine: Engine, batch: int) -> Iterator[Trace]:
-    hardware.require_memory(batch * workload.cost.row_bytes, f"batch={batch}")
+    hardware.require_memory(workload.cost.host_bytes(batch, engine.session.device.kind == "cpu"), f"batch={batch}")
     trace = engine.capture(*workload.timed_inputs(batch))
     try:
         yield trace
@@ -187,6 +187,11 @@ def _search(run: Run[Params], workload: Workload, engine: Engine, result: Result
                 run.add_row(**{**result.labels, "batch": found.max_envs, **UNTIMED, **row})
                 return
         result.deadline = found
+        if jitter := [t for t in found.trials if search.is_jitter(t, p.deadline_ms)]:
+            run.warn(
+                f"{result.name}: jitter set the answer, as batch {jitter[0].batch} has a median tick of "
+                f"{jitter[0].median_ms:.3g} ms but a p95 of {jitter[0].p95_ms:.3g} ms; stop other work on the host"
+            )
     except Exception as error:
         reason = f"in the search for the deadline: {one_line(error)}"
         run.add_row(**result.labels, batch=None, **UNTIMED, status="error", reason=reason)

@@ -33,11 +33,15 @@ class Search:
     best: Probe | None  # confirmed; None if even one environment misses
     limited_by: str  # deadline, memory or max_batch
     ladder: list[Probe]  # quick looks at 1, 2, 4, ...
-    trials: list[Probe]  # each of `CONFIRM_TICKS`
+    trials: list[Probe]  # each of at least `CONFIRM_TICKS`
 
     @property
     def max_envs(self) -> int:
         return self.best.batch if self.best else 0
+
+
+def is_jitter(probe: Probe, deadline_ms: float) -> bool:
+    return probe.median_ms < 0.7 * deadline_ms and probe.p95_ms > deadline_ms
 
 
 def largest_batch(ticks: Ticks, deadline_ms: float, max_batch: int) -> Search:
@@ -54,6 +58,9 @@ def largest_batch(ticks: Ticks, deadline_ms: float, max_batch: int) -> Search:
     while high - low > max(1, RESOLUTION * low):
         batch = max_batch if high > max_batch else (low + high) // 2
         samples = ticks(batch, CONFIRM_TICKS)
+        if samples and is_jitter(Probe(batch, samples), deadline_ms):
+            # One burst of other work must not halve the answer. The late ticks still count.
+            samples = samples + (ticks(batch, 3 * CONFIRM_TICKS) or [])
         search.trials += [Probe(batch, samples)] if samples else []
         if samples and search.trials[-1].p95_ms <= deadline_ms:
             low, search.best = batch, search.trials[-1]

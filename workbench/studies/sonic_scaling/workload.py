@@ -24,6 +24,7 @@ from workbench.studies.sonic_scaling.params import Params
 from workbench.studies.sonic_scaling.port import Policy
 
 CHECK_ROWS = 31  # a prime, so that tiling them puts every row at every place of a kernel's tile
+TIMED_ROWS = 4096  # larger batches repeat them: drawing more would take longer than a GPU's whole search
 TELEOP = 1  # the mode that the original times
 # dtype: the relative error of an output, and the share of tokens that may flip, by how many levels
 LIMITS = {"float32": (1e-3, 0.005, 1), "tf32": (0.01, 0.05, 1), "fp16": (0.02, 0.1, 1), "bf16": (0.03, 0.3, 2)}
@@ -136,7 +137,8 @@ class Sonic(Workload):
 
     def timed_inputs(self, batch: int) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
-        observation, state = (rng.standard_normal((batch, x.shape[1]), np.float32) for x in self.pool)
+        drawn = (rng.standard_normal((min(batch, TIMED_ROWS), x.shape[1]), np.float32) for x in self.pool)
+        observation, state = (_tile(x, 0, batch) for x in drawn)
         observation[:, 0] = TELEOP
         return [observation, state]
 
@@ -172,8 +174,9 @@ def load(run: Run[Params]) -> Workload:
     parts = [Graph(p.policy)] if p.policy else _sonic_graphs(p.checkpoint or standin.folder(p.size))
     if source := p.policy or p.checkpoint:
         run.use_checkpoint(source, [file for part in parts for file in part.files])
-    row_bytes = cost.total([part.cost for part in parts]).row_bytes
-    hardware.require_memory(max(p.batch) * row_bytes, f"batch={max(p.batch)}")
+    on_cpu = any(name.endswith("cpu") for name in p.engines) if p.engines else not p.port
+    needed = cost.total([part.cost for part in parts]).host_bytes(max(p.batch), on_cpu)
+    hardware.require_memory(needed, f"batch={max(p.batch)}")
     workload = _single(run, parts[0]) if p.policy else _sonic(run, *parts)
     for part in parts:  # each holds two copies of the weights, and threads
         del part.model, part.traced
