@@ -18,6 +18,7 @@ Step = Callable[..., Any]  # step(tap, *inputs) runs one module
 
 FACTOR = 2.0  # between a sound module's error and three times that
 SLICE_FACTOR = 2.0  # more room for the worst row and channel: a maximum varies more than a mean
+NARROW, NARROW_FACTOR = 16, 1.4  # and for a tap of few channels, whose error is the luck of a few weights' rounding
 NOISE_RANGE = (0.7, 3.0)  # how far a port's kernels may, all together, be from the emulation
 
 
@@ -59,12 +60,13 @@ def localise(
         elif not np.isfinite(exact[tap]).all():
             row |= {"status": "skipped", "reason": "its inputs are not finite"}
         else:
-            reason = _fault(found[tap], expected[tap], usual[tap], allowed)
+            room = allowed * (NARROW_FACTOR if exact[tap].shape[-1] < NARROW else 1)
+            reason = _fault(found[tap], expected[tap], usual[tap], room)
             row |= {
                 "local_rel_l2": found[tap].rel_l2,
                 "local_worst_row": found[tap].worst_row,
                 "sound_rel_l2": usual[tap],
-                "limit": allowed * usual[tap],
+                "limit": room * usual[tap],
                 "status": "wrong" if reason else "ok",
                 "reason": reason,
             }

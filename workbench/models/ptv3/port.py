@@ -82,7 +82,14 @@ class Builtin:
         net = network.Net(self.ops, self.config, given)
 
         def step(tap: str, *operands: Any) -> Any:
-            return self.modules[tap].run(net, *operands)
+            try:
+                return self.modules[tap].run(net, *operands)
+            except RuntimeError as error:
+                if self.session.framework != "ttnn":
+                    raise
+                from workbench.devices.ttnn_session import reason
+
+                raise WorkbenchError(f"ttnn refused {tap}: {reason(error)}") from error
 
         with self.precision():
             return localise.walk(network.graph(self.modules, *VARIANTS[variant]), step, given)

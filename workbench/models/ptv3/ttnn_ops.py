@@ -1,12 +1,13 @@
 """The steps that PTv3 adds to `Ops`, in ttnn. An index of one axis is a [1, n] row of uint32."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from workbench import formats, roofline
 from workbench.devices.ttnn_ops import TtnnOps
-from workbench.devices.ttnn_session import TtnnSession, compute_config, ttnn
+from workbench.devices.ttnn_session import DTYPES, TtnnSession, compute_config, ttnn
 from workbench.models.ptv3 import network, weights
 from workbench.models.ptv3.config import HEAD_WIDTH
 from workbench.ops import Activation, Tensor
@@ -44,13 +45,9 @@ class TtnnPointOps(TtnnOps):
             w = w.reshape(1, 1, 1, -1) if w.ndim == 1 else w.reshape(3, 3, -1, w.shape[1]).transpose(3, 2, 0, 1)
             self.kernels[name] = session.tensor(w, "float32", tiled=False, on_device=False)
         if "cell_corners" in folded:
-            x, y = folded["cell_corners"].astype(int).T
-            near = [
-                np.clip(y + i, 0, y[-1]) * (x[-1] + 1) + np.clip(x + j, 0, x[-1])
-                for i, j in np.ndindex(3, 3)
-                for i, j in [(i - 1, j - 1)]
-            ]
-            self.around = session.tensor(np.stack(near, axis=1))
+            side = math.isqrt(len(folded["cell_corners"]))
+            cells = np.pad(np.arange(side * side).reshape(side, side), 1, mode="edge")
+            self.around = session.tensor(np.lib.stride_tricks.sliding_window_view(cells, (3, 3)).reshape(-1, 9))
 
     def take(self, x: Tensor) -> Tensor:
         return x
@@ -81,8 +78,6 @@ class TtnnPointOps(TtnnOps):
         return ttnn.softmax(x, dim=-1, numeric_stable=True, compute_kernel_config=self.exact)
 
     def conv2d(self, x: Tensor, weight: str, bias: str, side: int, dilation: int, act: Activation | None) -> Tensor:
-        from workbench.devices.ttnn_session import DTYPES
-
         outputs = self.kernels[bias].shape[-1]
         y, (self.kernels[weight], self.kernels[bias]) = ttnn.conv2d(
             input_tensor=ttnn.reshape(x, (1, 1, side * side, x.shape[-1])),
@@ -109,8 +104,13 @@ class TtnnPointOps(TtnnOps):
         return self.mul(heat, ttnn.maximum(ttnn.ge(heat, self.group_max(heat, self.around)), exempt))
 
     def top_k(self, heat: Tensor, k: int) -> Tensor:
-        flat = _tiles(ttnn.reshape(_rows(ttnn.transpose(heat, 0, 1)), (1, heat.shape[0] * heat.shape[1])))
-        return _rows(ttnn.typecast(ttnn.topk(flat, k)[1], ttnn.uint32))
+        """The best of each class, then the best of those: one row of all the values would overflow L1."""
+        (cells, classes), bits = heat.shape, max(k - 1, formats.TILE - 1).bit_length()
+        values, cell = ttnn.topk(ttnn.transpose(heat, 0, 1), 1 << bits)
+        values, cell = (self.reshape(x, (1, classes << bits)) for x in (values, ttnn.typecast(cell, ttnn.uint32)))
+        place = ttnn.typecast(ttnn.topk(values, k)[1], ttnn.uint32)
+        label = ttnn.bitwise_left_shift(ttnn.bitwise_right_shift(place, bits), cells.bit_length() - 1)
+        return _rows(ttnn.bitwise_or(label, ttnn.gather(cell, 1, place)))
 
     def divmod(self, index: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
         """The divisor is a power of two."""

@@ -36,7 +36,7 @@ def depth(comparison: Comparison) -> plots.Plot | None:
     if all(row.get("local_rel_l2") is None for row in rows):
         return None
     fig, ax = plots.figure(height=1.5 + 0.19 * len(rows))
-    least = min(row["limit"] for row in rows if row.get("limit")) / 100  # an error of zero is drawn here
+    least = min(row["limit"] for row in rows if row.get("limit")) / 10  # an error of zero is drawn here
 
     def series(key: str) -> tuple[np.ndarray, range]:
         return np.maximum(np.array([row.get(key) for row in rows], float), least), range(len(rows))
@@ -87,7 +87,7 @@ def labels(comparison: Comparison) -> plots.Plot:
     upward = np.argsort(frame.feat[:, 2])
     xy, ours = frame.feat[upward, :2], truth.argmax(axis=1)[upward]
     size = float(np.clip(25_000 / len(xy), 0.3, 14))
-    fig, (left, right) = plots.figure(2, 5.3, sharex=True, sharey=True)
+    fig, (left, right) = plots.figure(2, 5.6, sharex=True, sharey=True)
     # The commonest classes get the colours that are easiest to tell apart.
     palette = [*plots.COLOURS[:6], *colormaps["tab20b"](np.arange(0, 20, 2))]
     present = [i for i in np.argsort(-np.bincount(ours), kind="stable") if (ours == i).any()]

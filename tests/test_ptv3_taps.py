@@ -1,0 +1,324 @@
+"""The PTv3 study: verdicts on injected faults, dumps as people make them, and the notebook."""
+
+import copy
+import dataclasses
+import functools
+import json
+import random
+
+import ml_dtypes
+import numpy as np
+import pytest
+import support
+from test_ptv3_model import FRAME, GOLDEN, TINY, export
+
+import workbench as wb
+from workbench import localise
+from workbench.models.ptv3 import network, weights
+from workbench.studies import ptv3_taps as study
+from workbench.studies.ptv3_taps import device
+
+MODULES = network.modules(TINY, det=True)
+BLOCK = "encoder.enc.enc1.block0"
+
+
+@pytest.fixture
+def start(tmp_path):
+    """A run on the golden's points, and its reference."""
+    np.save(tmp_path / "points.npy", GOLDEN["io.points"])
+
+    def start(**changes):
+        base = {"size": "tiny", "frame": tmp_path / "points.npy", "crop": 0, "device": "cpu", "threads": 1}
+        values = support.defaults("ptv3_taps", out=tmp_path, **base | changes)
+        run = wb.start_run("ptv3_taps", study.Params, values)
+        return run, study.Reference(study.prepare(run))
+
+    return start
+
+
+@pytest.fixture
+def from_dump(start, tmp_path):
+    def from_dump(taps, **changes):
+        np.savez(tmp_path / "dump.npz", **taps)
+        run, reference = start(device_taps=tmp_path / "dump.npz", **changes)
+        return study.Comparison(run, reference, study.read_dump(run, reference))
+
+    return from_dump
+
+
+def live(run, reference):
+    return study.Comparison(run, reference, study.replay(run, reference))
+
+
+def wrong(comparison):
+    return [row["tap"] for row in comparison.rows if row["status"] == "wrong"]
+
+
+class Faulty(study.Builtin):
+    """The built-in port with a fault in one module."""
+
+    def __init__(self, tap, fault, seed, setup):
+        super().__init__(setup)
+        rng, module, ops, chosen = random.Random(seed), self.modules[tap], copy.copy(self.ops), []
+        place, eps = rng.random(), rng.choice([1e-3, 1e-4, 1e-12])
+
+        def transposed(name):
+            w = self.ops.weight(name)
+            if not chosen and w.ndim == 2 and min(w.shape) > 1 and rng.random() < 0.7:
+                chosen.append(name)
+            return w.T.reshape(w.shape) if name in chosen else w
+
+        if fault == "transposed":
+            ops.weight = transposed
+        if fault == "epsilon":  # LayerNorm's is `eps`, and BatchNorm's 1e-5 in place of 1e-3
+            shifted = {name: x - np.float32(99e-5) * name.endswith("_var") for name, x in setup.weights.items()}
+            ops = self.make_ops(weights.fold(shifted, setup.config, setup.det))
+            ops.norm = lambda x, norm: self.ops.norm(x, dataclasses.replace(norm, eps=eps))
+
+        def run(net, *inputs):
+            y = module.run(dataclasses.replace(net, ops=ops), *inputs).clone()
+            if fault == "lost row":
+                y[int(place * (len(y) if module.level is None else setup.frame.counts[module.level]))] = 0
+            return 2 * y if fault == "scale" else y
+
+        self.modules[tap] = dataclasses.replace(module, run=run)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fault"),
+    [("bf16", "transposed"), ("bf16", "lost row"), ("bf16", "scale"), ("bfp8_b", "lost row"), ("float32", "epsilon")],
+)
+def test_every_fault_over_three_times_the_sound_error_is_named(start, monkeypatch, dtype, fault):
+    run, reference = start(det=True, no_teacher=True, dtype=dtype)
+    sound = live(run, reference)
+    assert wrong(sound) == []
+    usual = {row["tap"]: max(row["local_rel_l2"], 3e-7) for row in sound.rows}  # float32 against itself gives 0
+    pool = [tap for tap in MODULES if tap != network.TOP_K]
+    named = 0
+    for seed, tap in enumerate(random.Random(dtype + fault).sample(pool, 5)):
+        monkeypatch.setattr(device, "Builtin", functools.partial(Faulty, tap, fault, seed))
+        faulty = live(run, reference)
+        error = wb.check_close(faulty.outputs.variants["local"][tap], reference.taps[tap]).rel_l2
+        if error > 3 * usual[tap]:
+            assert study.headline(faulty)["first_bad_tap"] == tap
+            named += 1
+        assert set(wrong(faulty)) <= {tap}
+    assert named >= 3
+
+
+@pytest.mark.parametrize("first", range(4))
+def test_noise_of_just_over_three_times_the_sound_error_is_named(start, monkeypatch, first):
+    run, reference = start(det=True, no_teacher=True)
+    usual = {row["tap"]: max(row["local_rel_l2"], 1.6e-3) for row in live(run, reference).rows}  # one rounding
+    noisy = [tap for tap in list(MODULES)[first::4] if tap != network.TOP_K]
+
+    class Noisy(study.Builtin):
+        def replay(self, variant, inputs):
+            taps = super().replay(variant, inputs)
+            for tap in noisy if variant == "local" else ():
+                x = reference.taps[tap]
+                taps[tap] = x * (1 + 3.01 * usual[tap] * np.random.default_rng(0).choice([-1, 1], x.shape))
+            return taps
+
+    monkeypatch.setattr(device, "Builtin", Noisy)
+    assert wrong(live(run, reference)) == noisy
+
+
+def test_a_fault_that_only_the_chained_graph_has_is_named(start, monkeypatch):
+    class Overwrites(study.Builtin):
+        def replay(self, variant, inputs):
+            taps = super().replay(variant, inputs)
+            if variant == "taps":
+                taps[BLOCK][:32] = 0
+            return taps
+
+    monkeypatch.setattr(device, "Builtin", Overwrites)
+    comparison = live(*start(eager_check=True))
+    row = next(row for row in comparison.rows if row["status"] == "wrong")
+    assert (row["tap"], row["inputs"]) == (BLOCK, "port")
+    assert study.headline(comparison)["replay_vs_eager_seg_equal"] is False
+
+
+def test_a_replay_that_ignores_its_inputs_is_wrong(start, monkeypatch):
+    monkeypatch.setattr(wb.Trace, "load", lambda *_: None)
+    assert wrong(live(*start()))[0] == "encoder.embedding"
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bfp4_b"])
+def test_an_emulated_format_says_so_and_has_no_time(start, dtype):
+    run, reference = start(dtype=dtype, margin=100)
+    comparison = live(run, reference)
+    assert wrong(comparison) == []
+    assert {row["numerics"] for row in comparison.rows} == {"emulated"}
+    assert study.headline(comparison)["replay_taps_s"] is None
+    assert f"emulated {dtype}" in study.finding(run, comparison)
+
+
+def test_the_coarsest_module_ranks_first(start, from_dump):
+    _, reference = start()
+    fine, coarse = reference.emulation("bf16"), reference.emulation("bfp4_b")
+    taps = localise.walk(reference.graph, lambda tap, *inputs: (coarse if tap == BLOCK else fine)(tap, *inputs))
+    comparison = from_dump(taps)
+    comparison.rank()
+    best = max(comparison.rows, key=lambda row: row["gain"])
+    misses = [
+        np.linalg.norm(t["pred_probs"] - reference.taps["pred_probs"])
+        for t in (localise.walk(reference.graph, fine), taps)
+    ]
+    assert (best["tap"], best["gain"]) == (BLOCK, pytest.approx(1 - misses[0] / misses[1], abs=0.03))
+
+
+def test_upstream_s_own_tensors_are_a_sound_dump(from_dump, tmp_path):
+    taps = {name: x for name, x in GOLDEN.items() if name.startswith("io.")}
+    comparison = from_dump(taps, det=True, checkpoint=export(tmp_path))
+    assert (comparison.dtype, wrong(comparison)) == ("float32", [])
+    rows = {row["tap"]: row for row in comparison.rows}
+    assert sum(row["status"] == "ok" for row in rows.values()) == 38
+    assert rows["bev_neck.bev_projector"]["reason"] == "the port has no such tap"
+    assert rows["pred_labels"]["reason"] == "the reference has no such tap"
+    assert study.headline(comparison)["det_topk_shared"] == 20
+
+
+@pytest.mark.parametrize("order_as", ["input", "npy", "npz", "coordinates"])
+def test_a_dump_in_another_layout(start, from_dump, tmp_path, order_as):
+    _, reference = start(det=True)
+    rng, sound = np.random.default_rng(0), reference.emulation("bf16")
+    orders = {s: rng.permutation(n) for s, n in enumerate(FRAME.counts) if s == 0 or order_as in ("npz", "coordinates")}
+    if order_as == "input":
+        orders[0] = np.array(list(dict.fromkeys(FRAME.point_to_voxel[FRAME.point_to_voxel >= 0])))
+    np.save(tmp_path / "order.npy", orders[0])
+    np.savez(tmp_path / "order.npz", **{f"level{s}": order for s, order in orders.items()})
+    options = {"det": True, "tap_names": {f"t{i}": tap for i, tap in enumerate(MODULES)}}
+    row_order = {"input": "input", "coordinates": None}.get(order_as, tmp_path / f"order.{order_as}")
+
+    def dump(step, coordinates=order_as == "coordinates"):
+        taps = {f"grid_coord_{s}": FRAME.levels[s].grid[order] for s, order in orders.items() if coordinates}
+        for i, (tap, x) in enumerate(localise.walk(reference.graph, step).items()):
+            if tap == network.TOP_K:
+                taps[f"t{i}"] = np.pad(x, (0, 12)).astype(np.float32)[None]
+                continue
+            x = np.pad(
+                x[orders.get(MODULES[tap].level, slice(None))], [(0, 0), (0, -x.shape[1] % 32)], constant_values=9
+            )
+            if len(x) == TINY.cells:
+                x = x.T.reshape(1, -1, 32, 32) if i % 2 else x.reshape(1, 32, 32, -1)
+            else:
+                x = np.pad(x, [(0, 45), (0, 0)], constant_values=np.nan)[None, None]
+            taps[f"t{i}"] = x.astype(ml_dtypes.bfloat16)
+        return taps
+
+    comparison = from_dump(dump(sound), row_order=row_order, **options)
+    assert (comparison.dtype, {row["status"] for row in comparison.rows}) == ("bf16", {"ok"})
+    faulty = dump(lambda tap, *inputs: sound(tap, *inputs) * (2 if tap == BLOCK else 1))
+    assert wrong(from_dump(faulty, row_order=row_order, **options)) == [BLOCK]
+    assert "give row_order" in from_dump(dump(sound, coordinates=False), **options).hint()
+
+
+@pytest.mark.parametrize(
+    ("tap", "spoil"),
+    [
+        (BLOCK, lambda x: x[:-1]),
+        (BLOCK, lambda x: x * np.nan),
+        (BLOCK, lambda x: x[0, 0]),
+        ("pred_probs", lambda x: x * np.inf),
+        ("det.heat_nms", lambda x: np.roll(x, 1, axis=0)),
+        (network.TOP_K, lambda x: x + 10**6),
+        (network.TOP_K, lambda x: x[[0] * len(x)]),
+        (network.TOP_K, lambda x: x[:3]),
+    ],
+)
+def test_a_broken_tap_is_named_and_the_report_can_still_be_drawn(start, from_dump, tap, spoil):
+    run, reference = start(det=True)
+    comparison = from_dump(reference.taps | {tap: spoil(reference.taps[tap])}, det=True)
+    comparison.rank()
+    assert f"first goes wrong at {tap}" in study.finding(run, comparison)
+    assert all(plot(comparison) for plot in (study.plots.depth, study.plots.labels, study.plots.boxes))
+
+
+@pytest.mark.parametrize(
+    ("taps", "options", "cause"),
+    [
+        ({"mine": np.ones(3)}, {}, r"dump\.npz has no tap that the reference has.*\(mine\)"),
+        ({"a": np.ones(3)}, {"tap_names": "{a: encoder.embeding}"}, "did you mean encoder.embedding"),
+        ({"a": np.ones(3), BLOCK: np.ones(3)}, {"tap_names": {"a": BLOCK}}, "both stand for"),
+        ({BLOCK: np.array(["x"])}, {}, "not numbers"),
+        ({BLOCK: np.ones(3), "grid_coord": np.ones((918, 3))}, {}, "does not list each of level 0's 918 voxels"),
+        ({}, {"port": "a:b"}, "not both"),
+    ],
+)
+def test_bad_dumps_get_one_line(from_dump, taps, options, cause):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        from_dump(taps, **options)
+
+
+def test_bad_parameters_get_one_line(start, tmp_path):
+    np.save(tmp_path / "far.npy", np.array([[0, 0, 50.0]]))
+    for options, cause in [
+        ({"frame": tmp_path / "far.npy"}, r"far\.npy: no point is in the model's range .* z 50\.00 to 50\.00 m"),
+        ({"frame": "nowhere.pcd"}, "nowhere.pcd.*no such file"),
+        ({"mode": "alias"}, "did you mean alias-first"),
+        ({"dtype": "nvfp4"}, "cannot be judged in nvfp4"),
+        ({"margin": 10**9}, "GB of memory"),
+        ({"save_taps": tmp_path / "points.npy"}, "a file that this run also uses"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=cause):
+            start(**options)
+
+
+def test_real_frames(start, shared):
+    for path in (shared / "samples/lidar").iterdir():
+        if path.name == "pcl_lamppost.pcd":
+            with pytest.raises(wb.WorkbenchError, match=r"lamppost\.pcd: crop=8 leaves no point.* 1,771 points span x"):
+                start(frame=path, crop=8)
+        assert wrong(live(*start(frame=path, crop=0 if "lamppost" in path.name else 8))) == []
+
+
+def test_the_original_s_command_line_and_report(tmp_path):
+    flags = "--crop 5 --det --qhead --eager-check --mode exact --margin 40 --threads 1 --size tiny --device cpu".split()
+    paths = ["--json", tmp_path / "r.json", "--save-taps", tmp_path / "taps.npz", "--out", tmp_path]
+    result = support.call(["workbench", "run", "ptv3_taps", *flags, *paths], tmp_path)
+    assert result.code == 0, result.stderr
+    record, report = result.record, json.loads((tmp_path / "r.json").read_text())
+    assert record["summary"]["first_bad_tap"] is None
+    assert [row["tap"] for row in record["rows"]] == list(MODULES) == np.load(tmp_path / "taps.npz").files
+    assert all(row["status"] == "ok" and row["pcc"] > 0.9 and row["max_abs"] >= 0 for row in record["rows"])
+    assert {"frame", "crop", "counts", "caps", "device", "capture_s", "replay_taps_s"} <= report.keys()
+    assert 0.95 < report["seg_label_agreement"] < 1
+    assert 0 < report["seg_prob_max_abs"] < 0.1 and 0 < report["seg_entropy_max_abs"] < 0.1
+    assert report["replay_vs_eager_seg_equal"] is True
+    assert 15 <= report["det_topk_shared"] <= 20
+    assert [*report["taps"], *report["det_taps"]] == list(MODULES)
+    for section in ("det_teacher", "det_qhead_golden_inputs"):
+        assert all(report[section][tap]["pcc"] > 0.99 for tap in ("det.norm3", "det.head.dim", "query_heatmap_score"))
+    assert result.report.count("data:image/png") == 5
+
+
+def on_tenstorrent(tmp_path, **changes):
+    def go():
+        run = wb.start_run("ptv3_taps", study.Params, values)
+        reference = study.Reference(study.prepare(run))
+        comparison = study.Comparison(run, reference, study.replay(run, reference))
+        return comparison.rows, study.headline(comparison), study.finding(run, comparison)
+
+    support.needs_ttnn()
+    values = support.defaults("ptv3_taps", out=tmp_path, det=True, eager_check=True, threads=1, **changes)
+    return support.in_subprocess(go)
+
+
+def test_true_size_builds_on_the_mock(tmp_path):
+    rows, summary, finding = on_tenstorrent(tmp_path, device="tt-mock", crop=5, qhead=True, dtype="bfp8_b")
+    assert [(row["tap"], row["pcc"], row["reason"]) for row in rows] == [
+        (tap, None, "the mock computes no values") for tap in MODULES
+    ]
+    assert summary["capture_s"] is summary["seg_label_agreement"] is None
+    assert "(taps, dettaps, detteacher, qhead, local)" in finding
+
+
+@support.simulator
+def test_values_on_the_simulator(tmp_path):
+    np.save(tmp_path / "points.npy", GOLDEN["io.points"][:300])
+    options = {"size": "tiny", "frame": tmp_path / "points.npy", "crop": 0, "no_teacher": True}
+    rows, summary, finding = on_tenstorrent(tmp_path, device="tt", **options)
+    assert {row["status"] for row in rows} == {"ok"}, finding
+    assert summary["seg_label_agreement"] > 0.9
+    assert summary["replay_vs_eager_seg_equal"]
