@@ -187,7 +187,7 @@ def test_the_gpu_engines_arithmetic_on_the_cpu(tmp_path, build, dtype):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"batch": "64,0"}, "batch.1='0'"),
+        ({"batch": "64,0"}, "batch=0: a batch holds at least 1"),
         ({"batch": 10**10}, r"batch=10000000000 needs about [\d,.]+ GB of memory"),
         ({"engines": "ort_gpu"}, "did you mean ort_cpu"),
         ({"checkpoint": "docs"}, "has neither model_encoder.onnx nor model_encoder_batch.onnx"),
@@ -247,3 +247,15 @@ def test_the_finding_with_a_gpu(tmp_path):
     assert "torch tf32 (builtin, host copies left out)" in finding
     assert "ort_cuda tf32 overtakes the CPU from batch 8" in finding
     assert len(figures.scaling(results, 50).legends[0].texts) == 6
+
+
+@pytest.mark.parametrize(
+    ("ticks", "cause"), [([30] * 8, "median tick is 30 ms"), ([18] * 7 + [25], "p95 tick is 25 ms")]
+)
+def test_the_finding_when_one_environment_is_late(tmp_path, ticks, cause):
+    found = search.largest_batch(lambda batch, count: [batch * ticks[i % 8] for i in range(count)], 20, 64)
+    labels = {"engine": "ort_cpu", "dtype": "float32", "device": "cpu", "host_copies": True}
+    results = [measure.Result(labels, True, None, 0, 0, [], found)]
+    finding, summary = answers.conclude(start(tmp_path, hz=50), workload.Policy("p.onnx", False, ()), results)
+    assert summary["max_envs_within_deadline"] == 0
+    assert cause in finding

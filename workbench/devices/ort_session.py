@@ -75,6 +75,10 @@ class BoundTrace(Trace):
     binding: Any = None
     cuda_graph = False
 
+    def eager(self, inputs: Sequence[Any]) -> Any:
+        self.unbound = super().eager(inputs)  # gives the output buffers their shapes
+        return self.unbound
+
     def record(self) -> None:
         start, model, device = time.perf_counter(), self.fn, self.session.device
         assert isinstance(model, OrtModel)
@@ -97,7 +101,7 @@ class BoundTrace(Trace):
 
         self.binding = self.runtime.io_binding()
         self.buffers = {name: Buffer(x, device.kind, device.index) for name, x in feeds.items()}
-        self.outputs = arrays.map_tensors(lambda y: Buffer(np.zeros_like(y), device.kind, device.index), self.outputs)
+        self.outputs = arrays.map_tensors(lambda y: Buffer(np.zeros_like(y), device.kind, device.index), self.unbound)
         for name, buffer in self.buffers.items():
             self.binding.bind_ortvalue_input(name, buffer.value)
         for output, buffer in zip(self.runtime.get_outputs(), arrays.tensors(self.outputs), strict=True):
@@ -119,7 +123,7 @@ class BoundTrace(Trace):
             self.runtime.run_with_iobinding(self.binding)  # returns when its stream is idle
 
     def release(self) -> None:
-        self.binding = self.runtime = None
+        self.binding = self.runtime = self.unbound = None
         self.buffers, self.feeds = {}, lambda inputs: {}
         super().release()
 

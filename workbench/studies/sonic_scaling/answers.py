@@ -79,8 +79,10 @@ def conclude(run: Run[Params], policy: Policy, results: Sequence[Result]) -> tup
             f"{f', and {found.limited_by} ended the search' if least else ''}."
         )
     else:
-        alone = [probe for probe in (*found.ladder, *found.trials) if probe.batch == 1]
-        why = f"its p95 tick is {alone[-1].p95_ms:.3g} ms, of {p.deadline_ms:.3g} ms allowed" if alone else "no memory"
+        why = "it does not fit in memory"
+        if found.limited_by == "deadline":  # a trial of batch 1, or else the quick look that made one pointless
+            which, ms = ("p95", found.trials[-1].p95_ms) if found.trials else ("median", found.ladder[0].median_ms)
+            why = f"its {which} tick is {ms:.3g} ms, of {p.deadline_ms:.3g} ms allowed"
         text = f"{subject} misses {p.hz:g} Hz even with one environment on {how}: {why}."
     if result.timed:
         peak = max(result.timed, key=lambda row: row["env_steps_per_s"])

@@ -8,7 +8,7 @@ from workbench import parameters
 from workbench.parameters import LIST, UNIQUE, ExistingPath, one_of
 
 DEFAULT_ENGINES = ("ort_cpu", "ort_cuda", "ort_cuda_bound", "torch")
-Batch = Annotated[int, pydantic.Field(ge=1, le=2**40)]
+MAX_BATCH = 2**48  # past any memory; smaller batches are refused with the bytes that they need
 
 
 class Params(parameters.Params):
@@ -17,16 +17,19 @@ class Params(parameters.Params):
     checkpoint: ExistingPath | None
     policy: ExistingPath | None
     size: Annotated[str, one_of("full", "tiny")]
-    batch: Annotated[list[Batch], LIST, UNIQUE]
+    batch: Annotated[list[int], LIST, UNIQUE]
     repeats: pydantic.PositiveInt
     hz: Annotated[float, pydantic.Field(ge=1)]
-    max_batch: Batch
+    max_batch: pydantic.PositiveInt
     engines: Annotated[list[Annotated[str, one_of(*DEFAULT_ENGINES, "torch_cpu")]], LIST, UNIQUE] | None
     threads: Annotated[int, pydantic.Field(ge=0, le=1024)]
     tensorrt: bool
 
     @pydantic.model_validator(mode="after")
-    def _one_model(self) -> Self:
+    def _sensible(self) -> Self:
+        for batch in self.batch:
+            if not 1 <= batch <= MAX_BATCH:
+                raise ValueError(f"batch={batch}: a batch holds at least 1 environment, and has to fit in memory")
         if self.checkpoint and self.policy:
             raise ValueError("give checkpoint (a SONIC folder) or policy (one ONNX file), not both")
         if self.checkpoint and not self.checkpoint.is_dir():
