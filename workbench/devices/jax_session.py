@@ -1,0 +1,121 @@
+"""JAX on the CPU or CUDA. A trace is one XLA program, compiled before anything is timed."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from workbench import arrays
+from workbench.devices import nvml
+from workbench.errors import WorkbenchError, one_line
+from workbench.session import Session
+from workbench.trace import Trace
+
+LARGEST_CONSTANT = 1 << 12  # values; each argument costs dispatch time, and each constant compile time
+
+
+class JaxTrace(Trace):
+    session: "JaxSession"
+    program: Any = None
+    weights: Sequence[Any] = ()
+    pending: Sequence[Any] = ()
+
+    def eager(self, inputs: Sequence[Any]) -> Any:
+        with jax.default_device(self.session.jax_device):
+            return self.fn(*inputs)
+
+    def record(self) -> None:
+        def on_tensors(*tensors: Any) -> Any:
+            source = iter(tensors)
+            return self.eager(arrays.map_tensors(lambda _: next(source), self.inputs))
+
+        start, tensors = time.perf_counter(), arrays.tensors(self.inputs)
+        try:
+            traced, results = jax.make_jaxpr(on_tensors, return_shape=True)(*tensors)
+        except (TypeError, IndexError) as error:  # JAX's tracer errors are of these two kinds
+            raise WorkbenchError(
+                f"cannot compile an XLA program ({one_line(error, 200)}): the function must return arrays, and "
+                "must not read their values, as numpy calls, `if` and shapes that depend on values do"
+            ) from error
+
+        # jit would copy the arrays that the function closes over into the program: pass the large ones in.
+        large = [i for i, constant in enumerate(traced.consts) if np.size(constant) > LARGEST_CONSTANT]
+
+        def program(weights: Sequence[Any], *tensors: Any) -> Any:
+            constants = dict(enumerate(traced.consts)) | dict(zip(large, weights, strict=True))
+            flat = jax.core.eval_jaxpr(traced.jaxpr, list(constants.values()), *tensors)
+            return jax.tree.unflatten(jax.tree.structure(results), flat)
+
+        self.weights = [jax.device_put(traced.consts[i], self.session.jax_device) for i in large]
+        with jax.default_device(self.session.jax_device):
+            self.program = jax.jit(program).lower(self.weights, *tensors).compile()
+        self.compile_ms = (time.perf_counter() - start) * 1e3
+        self.launch()  # the first run loads the kernels
+        self.wait()
+
+    def launch(self) -> None:
+        tensors = arrays.tensors(self.inputs)
+        # JAX does not order independent calls, so each one is kept until it has been waited for.
+        self.pending = [*self.pending, *(self.program(self.weights, *tensors) for _ in range(self.calls))]
+        self.outputs = self.pending[-1]
+
+    def wait(self) -> None:
+        pending, self.pending = self.pending, ()
+        self.session.synchronize(pending or self.outputs)
+
+    def keep(self, output: Any) -> Any:
+        return output  # immutable
+
+    def release(self) -> None:
+        self.program, self.weights, self.pending = None, (), ()
+        super().release()
+
+
+class JaxSession(Session):
+    framework = "jax"
+    trace_class: type[Trace] = JaxTrace
+
+    def open(self) -> None:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes 75% of every GPU
+        self.cuda = self.device.kind == "cuda"
+        try:
+            self.jax_device = jax.devices(self.device.kind)[self.device.index]
+        except (RuntimeError, IndexError) as error:
+            advice = 'install a CUDA build, such as "jax[cuda13]"' if self.cuda else "check JAX_PLATFORMS"
+            raise WorkbenchError(
+                f"JAX {jax.__version__} cannot use {self.device.name} ({one_line(error, 200)}): {advice}"
+            ) from None
+        facts = self.device.facts
+        facts |= {"jax": jax.__version__, "xla_flags": os.environ.get("XLA_FLAGS")}
+        if self.cuda:
+            facts |= nvml.facts(facts["uuid"]) | {"capability": str(self.jax_device.compute_capability)}
+
+    def native_dtypes(self) -> tuple[str, ...]:
+        """The formats that this device multiplies in."""
+        if not self.cuda:
+            return ("float32", "bf16")
+        capability = tuple(map(int, self.device.facts["capability"].split(".")[:2]))
+        since = {"float32": (0, 0), "fp16": (0, 0), "tf32": (8, 0), "bf16": (8, 0), "fp8_e4m3": (8, 9)}
+        return tuple(name for name, first in since.items() if capability >= first)
+
+    def upload(self, x: Any) -> Any:
+        if not isinstance(x, jax.Array):  # copied, since on a CPU JAX would share the caller's memory
+            x = np.array(x if isinstance(x, np.ndarray) else arrays.to_numpy(x))
+        return jax.device_put(x, self.jax_device)
+
+    def write(self, buffer: Any, x: Any) -> Any:
+        return self.upload((x if isinstance(x, jax.Array) else arrays.to_numpy(x)).astype(buffer.dtype))
+
+    def synchronize(self, outputs: Any = None) -> None:
+        jax.block_until_ready(jax.live_arrays() if outputs is None else outputs)
+        jax.effects_barrier()
+
+    def free_bytes(self) -> int | None:
+        stats = self.jax_device.memory_stats() if self.cuda else None
+        return stats["bytes_limit"] - stats["bytes_in_use"] if stats and "bytes_limit" in stats else None
+
+    def throttle_counters(self) -> dict[str, int]:
+        return nvml.throttle_counters(self.device.facts["uuid"]) if self.cuda else super().throttle_counters()

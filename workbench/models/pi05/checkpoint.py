@@ -1,0 +1,129 @@
+"""Real weights in safetensors files, as openpi, LeRobot and transformers save them."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (gives numpy its bfloat16)
+import numpy as np
+import safetensors
+
+from workbench import files
+from workbench.errors import WorkbenchError, one_line
+from workbench.models.pi05.config import EXPERT, PREFIX, SIZES, TOKEN_TABLE, VISION, Config, Stack, shapes
+
+Shapes = Mapping[str, tuple[int, ...]]
+TIED_TABLE = "paligemma_with_expert.paligemma.lm_head.weight"
+FLOATS = ("F64", "F32", "F16", "BF16")
+# The one dimension that shapes do not give. The width of 16 is the golden file's.
+VISION_HEADS = {size.vision.width: size.vision.heads for size in SIZES.values()} | {16: 2}
+
+
+def openpi_key(key: str) -> str:
+    key = key.removeprefix("model.").replace("action_time_mlp_", "time_mlp_")
+    return re.sub(r"vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", key)
+
+
+class Safetensors:
+    def __init__(self, path: Path, horizon: int = 10) -> None:
+        self.path = path
+        self.parts = sorted(path.glob("model*.safetensors")) if path.is_dir() else [path]
+        if not self.parts:
+            hint = "; an Orbax folder goes in jax_checkpoint" if (path / "params").is_dir() else ""
+            raise WorkbenchError(f"{path} holds no model.safetensors{hint}")
+        self.homes: dict[str, tuple[Path, str]] = {}
+        found, dtypes = {}, {}
+        for part in self.parts:
+            with _open(part) as file:
+                for stored in file.keys():  # noqa: SIM118
+                    key, tensor = openpi_key(stored), file.get_slice(stored)
+                    if key in self.homes:
+                        raise WorkbenchError(f"{part}: {stored} repeats {self.homes[key][1]} of {self.homes[key][0]}")
+                    self.homes[key], found[key] = (part, stored), tuple(tensor.get_shape())
+                    dtypes[key] = tensor.get_dtype()
+        if TOKEN_TABLE not in found and TIED_TABLE in found:
+            self.homes[TOKEN_TABLE], found[TOKEN_TABLE] = self.homes[TIED_TABLE], found[TIED_TABLE]
+            dtypes[TOKEN_TABLE] = dtypes[TIED_TABLE]
+        where = self.parts[0] if len(self.parts) == 1 else path
+        self.config = config_of(where, found, _vision_heads(self.parts[0].parent / "config.json"), horizon)
+        for key in shapes(self.config):
+            if dtypes[key] not in FLOATS:
+                raise WorkbenchError(f"{where}: {key} is {dtypes[key]}; give a checkpoint that is not quantised")
+
+    def read(self, key: str) -> np.ndarray:
+        part, stored = self.homes[key]
+        with _open(part) as file:
+            return finite(file.get_tensor(stored), part, stored)
+
+    def embed(self, tokens: Sequence[int]) -> np.ndarray:
+        part, stored = self.homes[TOKEN_TABLE]
+        with _open(part) as file:
+            table = file.get_slice(stored)
+            return finite(np.concatenate([table[token : token + 1] for token in tokens]), part, stored)
+
+
+def finite(tensor: np.ndarray, path: Path, key: str) -> np.ndarray:
+    values = np.asarray(tensor, np.float32)
+    if not np.isfinite(values).all():
+        raise WorkbenchError(f"{path}: {key} has values that are NaN or infinite")
+    return values
+
+
+def config_of(path: Path, found: Shapes, vision_heads: int | None, horizon: int) -> Config:
+    """The dimensions that a few tensors give, once every other tensor agrees with them."""
+
+    def shape(key: str, rank: int = 2) -> tuple[int, ...]:
+        if key not in found:
+            raise WorkbenchError(f"{path} has no {key}: it is incomplete, or not a Pi0.5 checkpoint")
+        if len(found[key]) != rank or 0 in found[key]:
+            raise WorkbenchError(f"{path}: {key} has the shape {list(found[key])}, but needs {rank} axes, none empty")
+        return found[key]
+
+    def depth(root: str) -> int:
+        numbers = (re.match(re.escape(root) + r"layers\.(\d{1,3})\.", key) for key in found)
+        return 1 + max((int(number[1]) for number in numbers if number), default=0)
+
+    width, _, patch, _ = shape(VISION + "embeddings.patch_embedding.weight", 4)
+    heads = vision_heads or VISION_HEADS.get(width)
+    if not heads or width % heads:
+        raise WorkbenchError(
+            f"{path}: the heads of a vision tower {width} wide are unknown; "
+            "give vision_config.num_attention_heads in a config.json beside it"
+        )
+    vision_mlp = shape(VISION + "encoder.layers.0.mlp.fc1.weight")[0]
+    inner, head_dim = (shape(f"{PREFIX}layers.0.self_attn.{x}_proj.weight")[0] for x in "qk")
+    mlp, prefix_width = shape(PREFIX + "layers.0.mlp.gate_proj.weight")
+    prefix = Stack(max(depth(PREFIX), depth(EXPERT)), prefix_width, inner // head_dim, head_dim, mlp)
+    mlp, expert_width = shape(EXPERT + "layers.0.mlp.gate_proj.weight")
+    config = Config(
+        Stack(depth(VISION + "encoder."), width, heads, width // heads, vision_mlp),
+        prefix,
+        dataclasses.replace(prefix, width=expert_width, mlp=mlp),
+        image=patch * math.isqrt(shape(VISION + "embeddings.position_embedding.weight")[0]),
+        patch=patch,
+        vocabulary=shape(TOKEN_TABLE)[0],
+        action_dim=shape("action_in_proj.weight")[1],
+        horizon=horizon,
+    )
+    for key, wanted in shapes(config).items():
+        if shape(key, len(wanted)) != wanted:
+            raise WorkbenchError(f"{path}: {key} has the shape {list(found[key])}, but the rest needs {list(wanted)}")
+    return config
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise WorkbenchError(f"{path} is not a safetensors file, or is cut short: {one_line(str(error))}") from None
+
+
+def _vision_heads(path: Path) -> int | None:
+    found: Any = files.read_data(path, dict[str, Any]) if path.is_file() else {}
+    found = found.get("vlm_config", found)
+    for name in ("vision_config", "num_attention_heads"):
+        found = found.get(name) if isinstance(found, dict) else None
+    return found if isinstance(found, int) and found > 0 else None

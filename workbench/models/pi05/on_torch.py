@@ -1,0 +1,101 @@
+"""Pi0.5's `Ops` in torch."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from workbench.devices.torch_ops import TorchOps
+from workbench.formats import FP8_MAX
+from workbench.models.pi05.layout import Layout
+from workbench.models.pi05.quantized import Quantized, Scheme
+from workbench.ops import Norm, Tensor
+
+
+def make_ops(session: Any, layout: Layout, scheme: Scheme) -> "TorchPi05":
+    """The one place where torch's `Ops` for this model is chosen."""
+    # Without bf16 instructions, a CPU is faster if each matrix is upcast as it is used.
+    rates = {} if session.cuda or scheme.precision == "float32" else session.ceilings().tflops
+    upcast = rates.get("float32", 0) > rates.get("bf16", 0)
+    return TorchPi05(layout, scheme, session.torch_device, "fp8_e4m3" in session.native_dtypes(), upcast)
+
+
+def to_fp8(x: Tensor, scale: Tensor) -> Tensor:
+    return (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+
+
+def norm_to_fp8(x: Tensor, scale: Tensor, gain: Tensor | None, shift: Tensor | None, kind: str, eps: float) -> Tensor:
+    y = x.float()
+    if kind == "layer":
+        y = y - y.mean(-1, keepdim=True)
+    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
+    y = y if gain is None else y * gain
+    return to_fp8(y if shift is None else y + shift, scale)
+
+
+@functools.cache
+def _one_kernel(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compile(fn, dynamic=False) if importlib.util.find_spec("triton") else fn
+
+
+class TorchPi05(Quantized, TorchOps):
+    xp = torch
+
+    def __init__(
+        self, layout: Layout, scheme: Scheme, device: Any = "cpu", native_fp8: bool = False, upcast: bool = False
+    ) -> None:
+        TorchOps.__init__(self, {}, "float32" if scheme.precision == "float32" else "bf16", device)
+        self.operands = torch.float32 if upcast else self.dtype
+        self.load(layout, scheme, native_fp8)
+
+    def facts(self, trace: Any) -> dict[str, Any]:
+        return {"upcast": self.operands != self.dtype}
+
+    def put(self, array: Any) -> Tensor:
+        return torch.as_tensor(np.asarray(array, np.float32)).to(self.device)
+
+    def cast(self, x: Tensor, dtype: Any) -> Tensor:
+        return x.to(dtype)
+
+    def round_e4m3(self, x: Tensor) -> Tensor:
+        return x.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).float()
+
+    def keep_matrix(self, name: str, w: Tensor) -> None:
+        self.weights[name] = w.contiguous().T  # [in, out] and column-major, as cuBLASLt wants FP8
+
+    def product(self, x: Tensor, weight: str, bias: str | None, scale: Tensor | None = None) -> Tensor:
+        x, w = x.to(self.operands), self.weights[weight].T.to(self.operands)
+        b = self.weights[bias].to(self.operands) if bias else None
+        if scale is None:
+            return functional.linear(x, w, b).to(self.dtype)
+        y = functional.linear(x, w).float() * scale
+        return (y if b is None else y + b).to(self.dtype)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
+        return super().attention(*(x.to(self.operands) for x in (q, k, v)), scale, mask).to(self.dtype)  # type: ignore[call-arg]
+
+    # Native FP8. Quantising in four small kernels would cost more than the FP8 product saves, so inference does it
+    # in one, with the norm before it.
+
+    def fused(self, fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return _one_kernel(fn) if self.device.type == "cuda" and not self.calibrating else fn
+
+    @property
+    def calibrating(self) -> bool:
+        return self.measured is not None or self.channels is not None
+
+    def linear(self, x: Tensor, weight: str, bias: str | None = None, *, norm: Norm | None = None, **rest: Any) -> Any:
+        if norm and self.weights[weight].dtype == torch.float8_e4m3fn and not self.calibrating:
+            gain, shift = (self.weights[name] if name else None for name in (norm.scale, norm.shift))
+            x, norm = self.fused(norm_to_fp8)(x, self.input_scale(weight), gain, shift, norm.kind, norm.eps), None
+        return super().linear(x, weight, bias, norm=norm, **rest)
+
+    def fp8_product(self, x: Tensor, scale: Tensor, weight: str, bias: str | None) -> Tensor:
+        x8 = x if x.dtype == torch.float8_e4m3fn else self.fused(to_fp8)(x, scale)
+        rows, b = x8.reshape(-1, x.shape[-1]).contiguous(), self.weights[bias] if bias else None
+        y = torch._scaled_mm(rows, self.weights[weight], scale, self.scales[weight], bias=b, out_dtype=self.dtype)
+        return y.reshape(*x.shape[:-1], -1)

@@ -1,0 +1,7 @@
+"""Pi0.5 with 1, 2 and 3 cameras. docs/pi05_views.md describes what a port implements."""
+
+from workbench.studies.pi05_views.job import prepare
+from workbench.studies.pi05_views.params import Params
+from workbench.studies.pi05_views.port import Port, Request
+
+__all__ = ["Params", "Port", "Request", "prepare"]

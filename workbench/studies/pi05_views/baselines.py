@@ -1,0 +1,96 @@
+"""The float32 answers that every cell is held to, and the device's ceilings. Both come from one worker."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from workbench import arrays, hardware, progress, roofline
+from workbench.errors import WorkbenchError
+from workbench.models.pi05 import network
+from workbench.models.pi05.quantized import Scheme
+from workbench.record import Row
+from workbench.session import open_session
+from workbench.studies.pi05_views import flash_rt, floors
+from workbench.studies.pi05_views.job import Job
+from workbench.studies.pi05_views.params import FLASH_RT
+from workbench.studies.pi05_views.port import seeded_noise
+from workbench.worker import Worker, WorkerFailed
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    images: np.ndarray
+    noise: np.ndarray
+    path: np.ndarray  # x after each flow step; the user's reference has only the last
+    source: str = "computed"
+
+
+@dataclasses.dataclass(frozen=True)
+class Baseline:
+    cases: dict[int, list[Case]]  # by number of views; the first is the one that is timed
+    ceilings: roofline.Ceilings | None
+
+
+def in_worker(fn: Callable[[], Any], timeout_s: float) -> Any:
+    """`fn()` in a process of its own, as JSON would hold it."""
+    worker = Worker()
+    try:
+        worker.start(lambda: lambda _: fn(), max(timeout_s, 120))
+        return worker.measure({}, timeout_s)
+    finally:
+        worker.stop()
+
+
+def compute(job: Job) -> Baseline | None:
+    if job.device is None:
+        return None
+    p, given = job.params, job.reference
+    cases: dict[int, list[Case]] = {}
+    images = {n: [x[i % len(x)] for i in range(p.accuracy_samples)] for n, x in job.observations.items()}
+    if given and (views := len(given.images)) in images:
+        images[views][0] = given.images
+        if p.port != FLASH_RT:
+            cases[views] = [Case(given.images, given.noise, given.actions[None], "user")]
+            del images[views]
+    progress.say("computing the float32 reference")
+    try:
+        # Not a cell, so a short timeout_s must not stop the run here.
+        answer = in_worker(lambda: _run(job, images), max(p.timeout_s, 600) * len(p.views))
+    except WorkerFailed as failure:
+        raise WorkbenchError(f"no float32 reference: {failure}") from None
+    noises = np.array(answer["noises"], np.float32)
+    for n in images:
+        cases[n] = list(map(Case, images[n], noises, np.array(answer[str(n)], np.float32)))
+    if answer["ceilings"]:
+        return Baseline(cases, roofline.Ceilings(**answer["ceilings"]))
+    card = roofline.card_of(job.device.name)
+    return Baseline(cases, card.ceilings() if card else None)
+
+
+def _run(job: Job, images: dict[int, list[np.ndarray]]) -> Row:
+    assert job.device
+    config, own = job.config, job.device.kind != "tt"
+    with open_session(job.device.spec if own else "cpu", "torch") as session:
+        from workbench.devices.torch_session import float32_precision
+        from workbench.models.pi05.on_torch import make_ops
+
+        if job.params.port == FLASH_RT:
+            noises = [flash_rt.noise_of(seed, flash_rt.architecture()) for seed in job.seeds]
+        else:
+            noises = [seeded_noise(seed, (config.horizon, config.action_dim)) for seed in job.seeds]
+        answer: Row = {"noises": noises, "ceilings": session.ceilings(("float32", "bf16", "fp8_e4m3")) if own else None}
+        ops = None
+        for views, frames in images.items():
+            layout = job.layout(views)
+            if ops is None:
+                hardware.require_memory(floors.memory_bytes(layout, "float32"), "it", session.free_bytes())
+                ops = make_ops(session, layout, Scheme("float32"))
+            ops.move_to(layout)
+            with float32_precision("float32"):
+                pairs = arrays.map_tensors(session.upload, list(zip(frames, noises, strict=True)))
+                answer[str(views)] = [arrays.to_numpy(network.infer(ops, config, *pair)) for pair in pairs]
+            if not np.isfinite(answer[str(views)]).all():
+                raise WorkbenchError(f"its actions for {views} views are NaN or infinite")
+    return answer
