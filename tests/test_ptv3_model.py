@@ -173,7 +173,8 @@ def test_a_checkpoint_gives_its_own_dimensions(tmp_path):
     stored, alias = "encoder.enc.enc0.block0.norm1.0.bias", "encoder.enc.enc0.block1.norm1.0.bias"
     nodes = [
         helper.make_node("Identity", [stored], [alias]),
-        constant("k", [20]),
+        constant("count", 20),
+        helper.make_node("Unsqueeze", ["count", "axis"], ["k"]),
         helper.make_node("TopK", ["heat", "k"], ["values", "indices"]),
         constant("classes", [0, 1, 2, 3]),
         helper.make_node("Gather", ["heat", "classes"], ["large"], axis=1),

@@ -154,6 +154,29 @@ def test_an_emulated_format_says_so_and_has_no_time(start, dtype):
     assert f"emulated {dtype}" in study.finding(run, comparison)
 
 
+@pytest.mark.parametrize(("error", "dtype"), [(0, "float32"), (4e-4, "fp16"), (3e-3, "bf16")])
+def test_float32_taps_of_a_mixed_precision_port_are_judged_by_their_error(start, from_dump, error, dtype):
+    _, reference = start()
+    rng = np.random.default_rng(0)
+
+    def step(tap, *inputs):
+        x = reference.step(tap, *inputs)
+        return x * (1 + error * rng.standard_normal(x.shape, np.float32))
+
+    comparison = from_dump(localise.walk(reference.graph, step))
+    assert (comparison.dtype, wrong(comparison)) == (dtype, [])
+
+
+def doubles_a_weight_in_place(setup):
+    setup.weights[f"{BLOCK}.mlp.0.fc2.weight"] *= 2
+    return study.Builtin(setup)
+
+
+def test_a_port_cannot_change_the_reference(start):
+    comparison = live(*start(port="test_ptv3_taps:doubles_a_weight_in_place"))
+    assert wrong(comparison) == [BLOCK]
+
+
 def test_the_coarsest_module_ranks_first(start, from_dump):
     _, reference = start()
     fine, coarse = reference.emulation("bf16"), reference.emulation("bfp4_b")

@@ -59,7 +59,8 @@ def _read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
     for node in graph.node:
         if node.op_type == "Mod" and "attn" in node.name:
             raise WorkbenchError(f"{path} fills its last attention window by borrowing rows, which is not built in")
-        if node.op_type == "Identity" and node.input[0] in values:  # equal tensors are stored once
+        # Equal tensors are stored once, behind an Identity; the others lie between a constant and its use.
+        if node.op_type in ("Identity", "Cast", "Reshape", "Unsqueeze") and node.input[0] in values:
             values[node.output[0]] = values[node.input[0]]
         elif node.op_type == "Constant" and node.attribute[0].name == "value":
             values[node.output[0]] = onnx.numpy_helper.to_array(node.attribute[0].t)

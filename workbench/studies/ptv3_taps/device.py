@@ -1,5 +1,6 @@
 """The side under test: a live port's replays, or a dump."""
 
+import copy
 import dataclasses
 import time
 from collections.abc import Mapping
@@ -48,9 +49,11 @@ def read_dump(run: Run[Params], reference: Reference) -> Outputs:
 def replay(run: Run[Params], reference: Reference) -> Outputs:
     """Capture each variant on blank inputs and replay it on the frame's, so that a stale replay cannot pass."""
     p, layout = run.params, Layout(reference, run.params.tap_names, run.params.row_order)
-    run.claim()
+    setup = dataclasses.replace(reference.setup, device=run.claim().spec)
+    if p.port:  # it may change them in place, and the reference shares their memory
+        setup = dataclasses.replace(setup, weights=copy.deepcopy(setup.weights), frame=copy.deepcopy(setup.frame))
     try:
-        port = (ports.load(p.port) if p.port else Builtin)(reference.setup)
+        port = (ports.load(p.port) if p.port else Builtin)(setup)
         try:
             return _replay(run, reference, port, layout)
         finally:

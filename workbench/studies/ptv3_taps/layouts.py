@@ -54,7 +54,7 @@ class Layout:
     def _rows(self, tap: str, x: np.ndarray) -> np.ndarray:
         wanted, config = self.reference.taps[tap], self.reference.setup.config
         if tap == network.TOP_K:
-            top = x.ravel()[: len(wanted)]
+            top = x.ravel()[: len(wanted)].astype(np.float64)
             return np.rint(np.nan_to_num(top, nan=-1).clip(-1, 1 << 40)).astype(np.int64)
         if not x.size or not x.ndim:
             return x

@@ -94,7 +94,8 @@ class Comparison:
                 return dtype
         # Under autocast the taps are float32 and the products are not.
         errors = [accuracy.check_close(x, self.exact[tap]).rel_l2 or 0 for tap, x in floats.items()]
-        return "bf16" if errors and np.percentile(errors, 25) > FLOORS["bf16"] / 3 else "float32"
+        typical = np.percentile(errors or [0], 25)
+        return "bf16" if typical > 1e-3 else "fp16" if typical > FLOORS["fp16"] else "float32"
 
     def _scored(self, taps: Taps, source: Taps) -> Taps:
         """Top-k as the scores of what was chosen: equal scores may be chosen in any order, but none twice."""
