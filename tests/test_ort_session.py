@@ -1,5 +1,7 @@
+import subprocess
+import sys
+
 import numpy as np
-import onnxruntime as ort
 import pytest
 
 import workbench as wb
@@ -40,6 +42,11 @@ def test_a_loaded_model_is_a_function(path):
             model(X.astype(float))
 
 
+def test_torch_still_imports_after_a_session():
+    code = "import workbench as wb; wb.open_session('cpu', framework='onnxruntime').close(); import torch"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
 def test_nodes_on_the_cpu_are_named(path):
     with wb.open_session("cpu", framework="onnxruntime") as session:
         nodes = ort_session.cpu_nodes(session.load(path).runtime)
@@ -59,7 +66,9 @@ def test_without_a_gpu_the_cause_is_given_and_nothing_is_printed(capfd):
 
 
 @no_gpu
-@pytest.mark.skipif(CUDA not in ort.get_available_providers(), reason="this onnxruntime is built without CUDA")
+@pytest.mark.skipif(
+    CUDA not in ort_session.ort.get_available_providers(), reason="this onnxruntime is built without CUDA"
+)
 def test_a_session_that_silently_took_the_cpu_is_refused(path):
     with wb.open_session("cpu", framework="onnxruntime") as session:
         session.cuda = True

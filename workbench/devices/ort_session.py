@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx  # noqa: F401  # first: under conda, onnxruntime's wheel would load a libstdc++ that is too old for torch
 import onnxruntime as ort
 
 from workbench import arrays, timing
