@@ -64,8 +64,8 @@ def sentence(run: Run[Params], job: Job, planned: Streams) -> str:
         parts.append(f"Its result is wrong: {row['reason']}.")
     parts.append(f"Under {job.policy.name} on {job.target.name} it {plan}.")
     if (last := run.rows[-1]).get("rel_l2") is not None:
-        how = "emulated" if last["numerics"] == "emulated" else f"in {last['dtype']} on the device"
-        parts.append(f"The actions are then {last['rel_l2']:.2%} from float32's ({how}, {weights} weights).")
+        how = f"{last['policy']} emulated" if last["numerics"] == "emulated" else f"in {last['dtype']} on the device"
+        parts.append(f"The actions' error against float32 is {last['rel_l2']:.2%} ({how}, {weights} weights).")
     return " ".join(parts)
 
 

@@ -59,6 +59,7 @@ def _version(value: Any) -> str:
 
 class Params(parameters.Params):
     row_key = ("policy", "dtype", "numerics")
+    work = ("version", "size", "layout", "trace_layout")
 
     version: Annotated[str, checked(_version)] | None
     policy: Annotated[str, checked(_policy)]

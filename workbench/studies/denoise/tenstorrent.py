@@ -83,15 +83,15 @@ def tune(session: TtnnSession, resolved: Resolved, heads: int, path: Path) -> li
     matmuls, sdpa = {row.key: row for row in resolved.tables.matmuls}, {row.key: row for row in resolved.tables.sdpa}
 
     def best(current: R, candidates: Sequence[R], case: "Case") -> R:
-        results = [_trial(session, row, *case) for row in candidates]
+        results = [trial(session, row, *case) for row in candidates]
         trials.extend(results)
         return fastest(candidates, results) or current
 
     for row in progress.track({row.key: row for _, row in resolved.matmuls.values()}.values(), "tuning"):
         candidates = tables.matmul_candidates(row.m, row.k, row.n, row.dtype, math.prod(session.grid))
-        matmuls[row.key] = best(row, candidates, _matmul_case(session, row))
+        matmuls[row.key] = best(row, candidates, matmul_case(session, row))
     for shape in resolved.sdpa.values():
-        sdpa[shape.key] = best(shape, tables.sdpa_candidates(*shape.key), _sdpa_case(session, shape, heads))
+        sdpa[shape.key] = best(shape, tables.sdpa_candidates(*shape.key), sdpa_case(session, shape, heads))
     files.write_atomic(path, tables.Tables(matmuls=list(matmuls.values()), sdpa=list(sdpa.values())).to_yaml())
     return trials
 
@@ -100,11 +100,11 @@ Case = tuple[Callable[[Any, Tensor], Tensor], np.ndarray, np.ndarray]  # op(row,
 
 
 def fastest(candidates: Sequence[R], trials: Sequence[dict[str, Any]]) -> R | None:
-    timed = [(trial["us"], i) for i, trial in enumerate(trials) if trial["status"] == "ok" and trial["us"]]
+    timed = [(t["us"], i) for i, t in enumerate(trials) if t["status"] == "ok" and t["us"]]
     return candidates[min(timed)[1]].model_copy(update={"us": round(min(timed)[0], 2)}) if timed else None
 
 
-def _trial(
+def trial(
     session: TtnnSession, row: Matmul | Sdpa, op: Callable[..., Tensor], x: np.ndarray, expected: np.ndarray
 ) -> dict[str, Any]:
     result = row.model_dump() | {"status": "ok", "us": None, "reason": None}
@@ -121,7 +121,7 @@ def _trial(
         trace.release()
 
 
-def _matmul_case(session: TtnnSession, shape: Matmul) -> Case:
+def matmul_case(session: TtnnSession, shape: Matmul) -> Case:
     rng = np.random.default_rng(0)
     x, w = (rng.standard_normal(dims, np.float32) for dims in ((shape.m, shape.k), (shape.k, shape.n)))
     weight, config = session.tensor(w, shape.dtype), compute_config(roofline.FIDELITY[shape.dtype])
@@ -138,7 +138,7 @@ def _matmul_case(session: TtnnSession, shape: Matmul) -> Case:
     return op, x, x @ formats.round_to(w, shape.dtype)
 
 
-def _sdpa_case(session: TtnnSession, shape: Sdpa, heads: int) -> Case:
+def sdpa_case(session: TtnnSession, shape: Sdpa, heads: int) -> Case:
     rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal((1, heads, rows, shape.d), np.float32) for rows in (shape.sq, shape.sk, shape.sk))
     keys, values, mask = map(session.tensor, (k, v, np.zeros((1, 1, shape.sq, shape.sk), np.float32)))

@@ -1,0 +1,156 @@
+"""Real ttnn, on its mock and on the simulator. Each test has a process of its own, as ttnn keeps its first board."""
+
+import numpy as np
+import pytest
+from gr00t_files import write_checkpoint
+from support import defaults, in_subprocess, needs_ttnn, papermill, simulator
+
+import workbench as wb
+from workbench.studies import denoise
+
+
+@pytest.fixture(autouse=True)
+def ttnn_is_installed():
+    needs_ttnn()
+
+
+def test_formats_equal_ttnns_host_conversion():
+    def compare():
+        from workbench.arrays import to_numpy
+
+        rng = np.random.default_rng(0)
+        gaussian = rng.standard_normal((256, 512), np.float32)
+        any_bits = rng.integers(0, 1 << 32, (256, 512), np.uint32).view(np.float32)
+        ties = rng.integers(-512, 512, (256, 512)).astype(np.float32) / 4
+        cases = [gaussian * np.float32(scale) for scale in (1, 1e-37, 1e-39, 1e37)]
+        cases += [np.nan_to_num(any_bits), ties, gaussian * np.exp(4 * gaussian[::-1]), gaussian[:33, :50]]
+        with wb.open_session("tt-mock") as session:
+            for dtype in ("bf16", "bfp8_b", "bfp4_b"):
+                for index, x in enumerate(cases):
+                    theirs, ours = to_numpy(session.tensor(x, dtype, on_device=False)), wb.formats.round_to(x, dtype)
+                    differ = theirs.view(np.uint32) != ours.view(np.uint32)
+                    assert not differ.any(), (dtype, index, x[differ][:4], theirs[differ][:4], ours[differ][:4])
+
+    in_subprocess(compare)
+
+
+def test_the_mock_gives_no_time_keeps_its_board_and_enforces_the_warm_up(tmp_path):
+    def use():
+        import itertools
+        import os
+
+        from workbench import lock
+        from workbench.devices.ttnn_session import ttnn
+
+        x = np.ones((32, 32), np.float32)
+        with wb.open_session("tt-mock", target="n150") as session:
+            assert (session.device.mode, session.device.facts["grid"]) == ("mock", [8, 8])
+            assert not lock.descriptors()
+            assert os.environ["TT_METAL_CACHE"] != str(tmp_path)
+            assert wb.time_replays(session.capture(ttnn.exp, x)).median_ms is None
+            assert session.ceilings() is None
+            for what in ("read", "bfp8_b", "bf16"):
+                session.probe_trace(what)[0].release()
+            rows = itertools.count(64, 32)
+            with pytest.raises(wb.WorkbenchError, match="cannot capture"):
+                session.capture(lambda x: ttnn.pad(x, [(0, next(rows)), (0, 0)], 0), x)
+        for device, options in (("tt", {}), ("tt-mock", {"target": "p150"})):
+            with pytest.raises(wb.WorkbenchError, match="restart the kernel"):
+                wb.open_session(device, **options)
+
+    in_subprocess(use, {"TT_METAL_CACHE": str(tmp_path)})
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("version", ["n15", "n16", "n17"])
+def test_true_size_builds_on_the_mock_and_holds_the_byte_models_bytes(tmp_path, version):
+    values = defaults("denoise", out=tmp_path, version=version, device="tt-mock")
+
+    def build():
+        from workbench.devices.ttnn_session import device_bytes
+        from workbench.studies.denoise.builtin import BuiltinPort
+
+        class Audited(BuiltinPort):
+            def make_ops(self, session):
+                ops = super().make_ops(session)
+                assert {k: device_bytes(w) for k, w in ops.weights.items()} == {
+                    k: s.nbytes for k, s in self.plan.items()
+                }
+                return ops
+
+        for policy in ("mixed_dit", "bf16", "bfp4_dit"):
+            job = denoise.prepare(wb.start_run("denoise", denoise.Params, values | {"policy": policy}))
+            with wb.open_session("tt-mock") as session:
+                port = Audited(job)
+                port.stages(session)
+                assert port.actions().shape == (4, job.config.horizon, job.config.action_dim)
+
+    in_subprocess(build)
+
+
+@pytest.mark.parametrize("target", ["p150", "n300"])
+def test_ttnn_accepts_every_table_row(target):
+    def build():
+        from workbench.studies.denoise import tables, tenstorrent
+
+        table = tables.read(tables.path_for(target))
+        with wb.open_session("tt-mock", target=target) as session:
+            trials = [tenstorrent.trial(session, row, *tenstorrent.matmul_case(session, row)) for row in table.matmuls]
+            trials += [tenstorrent.trial(session, row, *tenstorrent.sdpa_case(session, row, 32)) for row in table.sdpa]
+            too_big = table.matmuls[0].model_copy(update={"n": 6144, "per_core_n": 192, "in0_block_w": 48})
+            return trials, tenstorrent.trial(session, too_big, *tenstorrent.matmul_case(session, too_big))
+
+    trials, refused = in_subprocess(build)
+    assert [trial for trial in trials if trial["status"] != "ok"] == []
+    assert (refused["status"], "L1" in refused["reason"]) == ("rejected", True)
+
+
+def test_tuning_keeps_the_fastest_right_candidate():
+    def choose():
+        from workbench.studies.denoise import tables, tenstorrent
+
+        rows = tables.matmul_candidates(64, 1536, 6144, "bf16", 110)[:3]
+        trials = [{"status": "ok", "us": 9.0}, {"status": "wrong", "us": 1.0}, {"status": "ok", "us": 5.0}]
+        assert tenstorrent.fastest(rows, trials) == rows[2].model_copy(update={"us": 5.0})
+
+    in_subprocess(choose)
+
+
+def test_the_notebook_on_the_mock(tmp_path):
+    result = papermill("denoise", tmp_path, device="tt-mock", size="tiny", tune="true")
+    (row,) = result.record["rows"]
+    assert (result.code, result.record["device"]["mode"], row["dtype"]) == (0, "mock", "bfp8_b")
+    assert (row["median_ms"], row["first_call_ms"], row.get("rel_l2")) == (None, None, None)
+    assert "us: null" in (result.folder / "tables.yaml").read_text()
+
+
+@simulator
+@pytest.mark.parametrize("version", ["n15", "n16", "n17"])
+def test_the_denoise_matches_the_golden_on_the_simulator(tmp_path, version):
+    folder = write_checkpoint(tmp_path / "model", version)
+    result = papermill("denoise", tmp_path, device="tt", checkpoint=folder, sample=folder / "sample.npz")
+    (row,) = result.record["rows"]
+    assert (result.code, result.record["device"]["mode"], row["median_ms"]) == (0, "simulated", None)
+    assert result.record["summary"]["reference_max_abs"] < 1e-5
+    assert 0 < row["rel_l2"] < 0.03
+
+
+@simulator
+def test_the_trace_rules_on_the_simulator():
+    def use():
+        from workbench.arrays import to_numpy
+        from workbench.devices.ttnn_session import ttnn
+
+        x = np.random.default_rng(0).standard_normal((32, 32), np.float32)
+        with wb.open_session("tt") as session:
+            trace = session.capture(lambda x: ttnn.neg(ttnn.neg(ttnn.neg(x))), x)
+            assert trace.check.passed
+            later = [session.upload(x * 0 + i) for i in range(6)]  # where the trace's temporaries were
+            assert wb.check_close(trace.replay(2 * x), -2 * x).passed
+            assert [to_numpy(tensor).mean() for tensor in later] == list(range(6))
+
+            with pytest.raises(wb.WorkbenchError, match="cannot capture"):
+                session.capture(lambda x: ttnn.neg(x).cpu(), x)
+            assert wb.check_close(trace.replay(x), -x).passed
+
+    in_subprocess(use)
