@@ -17,6 +17,8 @@ _HOMES = {
     "TensorSpec": "ops",
     "read_points": "models.points",
     "Params": "parameters",
+    "load_runs": "results.runs",
+    "count": "devices.torch_count",
     "Run": "run",
     "start_run": "run",
     "Session": "session",
@@ -33,7 +35,9 @@ def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"workbench.{name}")
     if name in _HOMES:
-        return getattr(importlib.import_module(f"workbench.{_HOMES[name]}"), name)
+        from workbench.errors import require
+
+        return getattr(require(f"workbench.{_HOMES[name]}", "torch"), name)  # only `count` needs an extra
     raise AttributeError(f"module 'workbench' has no attribute {name!r}")
 
 

@@ -31,6 +31,11 @@ class Check:
     def row(self) -> dict[str, float | None]:
         return {name: getattr(self, name) for name in ("pcc", "cosine", "max_abs", "rel_l2")}
 
+    def _repr_html_(self) -> str:
+        from workbench import display
+
+        return display.html_table([dataclasses.asdict(self) | {"reason": self.reason or None}])
+
 
 def check_close(actual: Any, reference: Any, tolerance: float = TOLERANCE) -> Check:
     """Judge shape, finiteness, relative L2 error, the worst row and the worst channel (the last axis)."""

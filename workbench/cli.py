@@ -8,6 +8,10 @@ from workbench.errors import WorkbenchError, nearest, one_line
 
 COMMANDS = {
     "run": "run a study: workbench run denoise --version n16",
+    "compare": "before against after: workbench compare A B",
+    "site": "build a static site from the runs in outputs/",
+    "init": "copy the notebooks and params into a folder: workbench init DIR",
+    "doctor": "list devices, back ends, clashes and lock holders",
     "onnx-batch": "give an ONNX graph a symbolic batch axis: workbench onnx-batch IN.onnx OUT.onnx",
 }
 

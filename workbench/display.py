@@ -2,7 +2,7 @@
 
 import html
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,14 +33,25 @@ class Table(pd.DataFrame):
     def _repr_html_(self) -> str:
         named = any(self.index.names) or not pd.api.types.is_integer_dtype(self.index)
         frame = self.reset_index().rename(columns={"index": ""}) if named else self
-        numeric = [all(not isinstance(value, str | list) for value in column) for _, column in frame.items()]
+        return _html(list(frame.columns), list(frame.itertuples(index=False)))
 
-        def line(tag: str, values: Iterable[Any]) -> str:
-            cells = zip(values, ("right" if flag else "left" for flag in numeric), strict=True)
-            return "".join(f'<{tag} style="text-align:{side}">{html.escape(number(v))}</{tag}>' for v, side in cells)
 
-        body = "".join(f"<tr>{line('td', row)}</tr>" for row in frame.itertuples(index=False))
-        return f"<table><thead><tr>{line('th', frame.columns)}</tr></thead><tbody>{body}</tbody></table>"
+def html_table(rows: list[dict[str, Any]]) -> str:
+    """As `table` shows them, without the cost of a DataFrame."""
+    filled = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
+    names = [name for name in filled if not name.endswith("samples_ms")]
+    return _html(names, [[row.get(name) for name in names] for row in rows])
+
+
+def _html(names: Sequence[Any], lines: Sequence[Sequence[Any]]) -> str:
+    sides = ["left" if any(isinstance(line[i], str | list) for line in lines) else "right" for i in range(len(names))]
+
+    def cells(tag: str, values: Sequence[Any]) -> str:
+        pairs = zip(values, sides, strict=True)
+        return "".join(f'<{tag} style="text-align:{side}">{html.escape(number(v))}</{tag}>' for v, side in pairs)
+
+    body = "".join(f"<tr>{cells('td', line)}</tr>" for line in lines)
+    return f"<table><thead><tr>{cells('th', names)}</tr></thead><tbody>{body}</tbody></table>"
 
 
 def table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame, *columns: str) -> Table:

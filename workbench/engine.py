@@ -1,6 +1,7 @@
 """Headless execution. It outlives the kernel, so a run that crashes still gets its record closed and its report."""
 
 import contextlib
+import copy
 import logging
 import os
 import signal
@@ -28,16 +29,45 @@ class RunFailed(WorkbenchError):
 
 def execute(notebook: Any, path: Path, given: Mapping[str, Any], kernel_name: str = "python3", **options: Any) -> Any:
     """Run a notebook with the parameters `given`, and print its finding. `options` are papermill's."""
-    given = parameters.check_names(given, parameters.declared(notebook))
+    declared = parameters.declared(notebook)
+    given = parameters.check_names(given, [*declared, "rounds"])
     if given.get("resume"):  # go on with the parameters of that run, but for those given now
         earlier = record.load(Path(str(given["resume"])).expanduser())["params"]
-        given = {name: value for name, value in earlier.items() if name in parameters.declared(notebook)} | given
-    if given:
-        notebook = parameterize_notebook(notebook, given, kernel_name=kernel_name, language="python")
+        given = {name: value for name, value in earlier.items() if name in declared} | given
     # Without this, the kernel would copy what is written to the terminal into the notebook.
     options["extra_arguments"] = ["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=ERROR"]
     logging.getLogger("papermill").setLevel(logging.INFO if options.get("log_output") else logging.CRITICAL)
 
+    executed, folder, error = _run_once(notebook, path, given, kernel_name, options)
+    if folder:
+        run = record.load(folder)
+        for number in range(2, 0 if error else run["params"].get("rounds", 1) + 1):
+            progress.say(f"round {number} of {run['params']['rounds']}")
+            again = given | {"rounds": 1, "out": str(folder / "rounds"), "resume": None}
+            _, other, error = _run_once(notebook, path, again, kernel_name, options | {"output_path": None})
+            if error or not other:
+                error = f"round {number}: {error}"
+                run |= {"status": "failed", "error": error}
+                break
+            _add_round(run, record.load(other))
+        if run["params"].get("rounds", 1) > 1:
+            record.save(folder, run)
+            report.write(folder, executed)
+        for warning in run["warnings"][:10]:
+            progress.say(f"warning: {warning}")
+        print(*filter(None, [run["finding"], f"report: {folder / 'report.html'}"]), sep="\n", flush=True)
+    if error:
+        raise RunFailed(error)
+    return executed
+
+
+def _run_once(
+    notebook: Any, path: Path, given: Mapping[str, Any], kernel_name: str, options: Mapping[str, Any]
+) -> tuple[Any, Path | None, str | None]:
+    """The executed notebook, its run folder if it got as far as making one, and what went wrong."""
+    notebook = copy.deepcopy(notebook)
+    if given:
+        notebook = parameterize_notebook(notebook, dict(given), kernel_name=kernel_name, language="python")
     status, error = "failed", None
     with (
         tempfile.NamedTemporaryFile() as handoff,
@@ -54,23 +84,21 @@ def execute(notebook: Any, path: Path, given: Mapping[str, Any], kernel_name: st
         if received and error:
             status, error = "failed", f"interrupted by {received[0].name}"
         folder = os.fsdecode(handoff.read())
-    if folder:
-        error = _close(Path(folder), notebook, status, error)
-    if error:
-        raise RunFailed(error)
-    return notebook
-
-
-def _close(folder: Path, notebook: Any, status: str, error: str | None) -> str | None:
-    run = record.load(folder)
+    if not folder:
+        return notebook, None, error
+    run = record.load(Path(folder))
     if run["status"] == "running" or (error and run["status"] == "ok"):
         run |= {"status": status, "error": error or "the notebook ended without calling run.finish"}
-        record.save(folder, run)
-    report.write(folder, notebook)
-    for warning in run["warnings"][:10]:
-        progress.say(f"warning: {warning}")
-    print(*filter(None, [run["finding"], f"report: {folder / 'report.html'}"]), sep="\n", flush=True)
-    return run.get("error")
+        record.save(Path(folder), run)
+    report.write(Path(folder), notebook)
+    return notebook, Path(folder), run.get("error")
+
+
+def _add_round(run: record.Record, other: record.Record) -> None:
+    again = record.by_label(other["rows"], run["row_key"])
+    for label, row in record.by_label(run["rows"], run["row_key"]).items():
+        if (first := record.time_ms(row)) and (ms := record.time_ms(again.get(label, {}))):
+            row.setdefault("rounds_ms", [first]).append(ms)
 
 
 def _cell_error(notebook: Any) -> str | None:

@@ -28,7 +28,7 @@ def nearest(word: object, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the closest choice, then all of them."""
     names = {name.lower(): name for name in choices}
     close = difflib.get_close_matches(str(word).lower()[:100], names, n=1, cutoff=0.4)
-    listed = f"choose from {', '.join(names.values())}"
+    listed = f"choose from {', '.join(list(names.values())[:40])}{', ...' * (len(names) > 40)}"
     return f"did you mean {names[close[0]]}? ({listed})" if close else listed
 
 

@@ -83,12 +83,14 @@ class Params(Strict):
     """What every study takes. A study subclasses it."""
 
     row_key: ClassVar[tuple[str, ...]] = ()  # the fields that tell one row from another
+    work: ClassVar[tuple[str, ...]] = ("size",)  # parameters that two runs must share for their times to be compared
     free_on_resume: ClassVar[tuple[str, ...]] = ()  # parameters that select rows, and change no result
 
     device: Annotated[str, checked(hardware.parse)] = "auto"
     out: AnyPath | None = None
     budget_s: pydantic.PositiveFloat | None = None
     port: str | None = None
+    rounds: Annotated[int, pydantic.Field(ge=1, le=100)] = 1
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -14,6 +14,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
 from workbench import arrays, files, ports
 from workbench.errors import WorkbenchError, one_line
 
@@ -24,6 +26,40 @@ PACKAGES = "device-workbench numpy torch triton jax ttnn onnxruntime onnxruntime
 
 Record = dict[str, Any]
 Row = dict[str, Any]
+
+
+class _Row(pydantic.BaseModel, strict=True):
+    status: str
+    median_ms: float | None = None
+    samples_ms: list[float] | None = None
+    rounds_ms: list[pydantic.PositiveFloat] | None = None
+
+
+class _Stored(pydantic.BaseModel, strict=True):
+    """What readers rely on. Any other field passes through."""
+
+    study: str
+    status: str
+    params: dict[str, Any]
+    device: dict[str, Any]
+    rows: list[_Row]
+    started: str = ""
+    finding: str | None = None
+    implementation: str | None = None
+    weights: str | None = None
+    environment: dict[str, Any] = {}
+    summary: dict[str, Any] = {}
+    work: dict[str, Any] = {}
+    row_key: list[str] = []
+    warnings: list[str] = []
+
+
+def time_ms(row: Row) -> float | None:
+    """The time that a row is compared by."""
+    for name, scale in (("median_ms", 1), ("p50_ms", 1), ("ms_per_tick", 1), ("us", 1e-3)):
+        if isinstance(row.get(name), int | float) and row[name] > 0:
+            return row[name] * scale
+    return None
 
 
 def plain(value: Any) -> Any:
@@ -44,6 +80,20 @@ def plain(value: Any) -> Any:
 def label(row: Mapping[str, Any], key: Sequence[str]) -> str:
     """What tells a row from the others of its run; `key` is the record's `row_key`."""
     return " ".join(str(row[name]) for name in key if row.get(name) is not None)
+
+
+def by_label(rows: list[Row], key: list[str]) -> dict[str, Row]:
+    """Rows with no key are known by their text fields, and then by their order."""
+    labelled: dict[str, Row] = {}
+    for row in rows:
+        fields = key or [k for k, v in row.items() if isinstance(v, str) and k not in ("status", "reason", "clock")]
+        name = stem = label(row, fields) or "row"
+        count = 1
+        while name in labelled:
+            count += 1
+            name = f"{stem} #{count}"
+        labelled[name] = row
+    return labelled
 
 
 def environment() -> dict[str, Any]:
@@ -82,13 +132,11 @@ def load(path: Path) -> Record:
         ) from None
     if not isinstance(record, dict) or record.get("schema") != SCHEMA:
         raise WorkbenchError(f"{path} is not a {SCHEMA} record")
-    shape = {"study": str, "status": str, "params": dict, "device": dict, "summary": dict, "rows": list}
-    for name, kind in shape.items():
-        if not isinstance(record.get(name), kind):
-            raise WorkbenchError(f"{path} is damaged: it has no {name}")
-    if not all(isinstance(row, dict) for row in record["rows"]):
-        raise WorkbenchError(f"{path} is damaged: a row is not an object")
-    return record
+    try:
+        checked = _Stored.model_validate(record)
+    except pydantic.ValidationError as error:
+        raise WorkbenchError(f"{path} is damaged: {files.explain(error)}") from None
+    return {name: getattr(checked, name) for name in _Stored.model_fields.keys() - record.keys()} | record
 
 
 def to_csv(rows: list[Row]) -> str:

@@ -1,5 +1,6 @@
 """report.html: one file, finding first, that loads nothing."""
 
+import functools
 import json
 import re
 import shlex
@@ -19,7 +20,10 @@ from workbench import files, record
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(files.PACKAGE / "templates"), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-markdown = mistune.create_markdown(escape=True, plugins=["table"])
+CODE_STYLE = Markup(HtmlFormatter(style="friendly").get_style_defs(".highlight"))
+# Cached, since a site renders the same cells for many runs.
+markdown = functools.cache(mistune.create_markdown(escape=True, plugins=["table"]).__call__)
+highlight = functools.cache(lambda source: pygments.highlight(source, PythonLexer(), HtmlFormatter()))
 
 
 def write(folder: Path, notebook: Mapping[str, Any] | None = None) -> None:
@@ -42,14 +46,15 @@ def render(run: record.Record, notebook: Mapping[str, Any] | None = None) -> str
     if run["rows"] and (not notebook or not run.get("finding")):  # no cell has shown them
         from workbench import display
 
-        rows = Markup(display.table(run["rows"])._repr_html_())
+        rows = Markup(display.html_table(run["rows"]))
     return TEMPLATES.get_template("report.html").render(
         run=run,
         title=title,
         blocks=[block for cell in cells for block in _blocks(cell)],
         rows=rows,
+        label=record.label,
         command=command(run),
-        code_style=Markup(HtmlFormatter(style="friendly").get_style_defs(".highlight")),
+        code_style=CODE_STYLE,
     )
 
 
@@ -70,7 +75,7 @@ def _blocks(cell: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"kind": "prose", "html": Markup(markdown(source))}
     if cell["cell_type"] != "code" or not source.strip():
         return
-    yield {"kind": "code", "html": Markup(pygments.highlight(source, PythonLexer(), HtmlFormatter()))}
+    yield {"kind": "code", "html": Markup(highlight(source))}
     for output in cell.get("outputs", ()):
         data = {kind: "".join(value) for kind, value in output.get("data", {}).items() if not isinstance(value, dict)}
         if output["output_type"] == "error":

@@ -1,11 +1,11 @@
 """One run of a study: its parameters, its device, its rows and its folder."""
 
+import atexit
+import contextlib
 import dataclasses
 import datetime
-import os
 import secrets
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -66,10 +66,15 @@ class Run(Generic[P]):
 
     def claim(self, kinds: Sequence[str] = hardware.KINDS) -> hardware.Device:
         """Lock the run's device without opening it, for workers or a port that open it themselves."""
-        device = hardware.resolve(self.params.device, kinds)
-        self._lock = lock.acquire(device.lock_key) if device.mode == "real" else None
-        self.use_device(device)
-        return device
+        self.use_device(hardware.resolve(self.params.device, kinds))
+        return self.hold()
+
+    def hold(self) -> hardware.Device:
+        """Make sure of the lock, which an interrupt gives back."""
+        if self.device is None:
+            return self.claim()
+        self._lock = lock.acquire(self.device.lock_key) if self.device.mode == "real" else None
+        return self.device
 
     def use_device(self, device: hardware.Device) -> None:
         if self.device is None and self.params.device == "auto" and device.mode != "none":
@@ -85,7 +90,14 @@ class Run(Generic[P]):
 
     def add_row(self, **fields: Any) -> Row:
         """Add a row, in place of an earlier one with the same key. Its `warnings` move to the run's."""
-        row = record.plain(fields)
+        return self.add_rows([fields])[0]
+
+    def add_rows(self, rows: Iterable[Mapping[str, Any]]) -> list[Row]:
+        added = [self._take(record.plain(row)) for row in rows]
+        self.save()
+        return added
+
+    def _take(self, row: Row) -> Row:
         if row.setdefault("status", "ok") not in record.ROW_STATUSES:
             raise WorkbenchError(f"unknown row status {row['status']!r}: {nearest(row['status'], record.ROW_STATUSES)}")
         if row.get("numerics") == "emulated" or (self.device and self.device.mode != "real"):
@@ -96,7 +108,6 @@ class Run(Generic[P]):
         if label:
             self.rows[:] = [old for old in self.rows if self.label_of(old) != label]
         self.rows.append(row)
-        self.save()
         return row
 
     def label_of(self, row: Mapping[str, Any]) -> str:
@@ -114,6 +125,7 @@ class Run(Generic[P]):
 
     def save(self) -> None:
         self.record["warnings"] = list(dict.fromkeys(self.record["warnings"]))
+        self.record["work"] = {k: v for k, v in self.record["params"].items() if k in self.params.work}
         record.save(self.folder, self.record)
 
     def close(self) -> None:
@@ -122,21 +134,36 @@ class Run(Generic[P]):
         while self._sessions:
             self._sessions.pop().close()
 
+    def abandon(self) -> None:
+        """The notebook was started again, or the process is ending."""
+        self.close()
+        if self.record["status"] == "running" and not kernel.headless() and self.folder.exists():
+            self.record |= {"status": "failed", "error": "the run was left unfinished"}
+            with contextlib.suppress(WorkbenchError):
+                self.save()
+                self.write_report()
+
+    def write_report(self) -> None:
+        from workbench import report
+
+        report.write(self.folder, kernel.cells_that_ran())
+
     def finish(self, finding: str, **summary: Any) -> "Note":
         """Close the device, store the finding and write the report. Raises if a row is wrong, or did not end."""
-        from workbench import display, report
+        from workbench import display
 
         self.close()
         self.summary.update(summary)
         bad = [row for row in self.rows if row["status"] in record.FAILING]
         self.record |= {"finding": finding, "status": "failed" if bad else "ok", "error": None}
+        self.record["finished"] = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         if bad:
             first = f"{self.label_of(bad[0]) or 'the first'} has the status {bad[0]['status']}"
             reason = f": {bad[0]['reason']}" if bad[0].get("reason") else ""
             self.record["error"] = one_line(f"{len(bad)} of {len(self.rows)} rows failed; {first}{reason}")
         self.save()
         if not kernel.headless():  # there the engine writes it, with this cell too
-            report.write(self.folder, kernel.cells_that_ran())
+            self.write_report()
             progress.say(f"report: {self.folder / 'report.html'}")
         if bad:
             raise WorkbenchError(self.record["error"])
@@ -146,16 +173,13 @@ class Run(Generic[P]):
         return f"{self.record['study']} run {self.folder.name}: {self.record['status']}, {len(self.rows)} rows"
 
 
-_latest: Run[Any] | None = None
-
-
 def start_run(study: str, params: type[P] = Params, values: Mapping[str, Any] | None = None) -> Run[P]:  # type: ignore[assignment]
     """Check the parameters in `values` (a notebook's `globals()`), and make the run's folder."""
-    global _latest
     parsed = params.parse(values or {})
-    if _latest and "ipykernel" in sys.modules:  # the notebook is being run again
-        _latest.close()
     implementation = ports.describe(parsed.port) if parsed.port is None or ":" in parsed.port else parsed.port
-    _latest = Run(os.environ.get(kernel.STUDY) or study, parsed, implementation)
-    kernel.attach(_latest)
-    return _latest
+    run = Run(kernel.study_name() or study, parsed, implementation)
+    kernel.attach(run)
+    atexit.register(run.abandon)
+    if parsed.rounds > 1 and not kernel.headless():
+        run.warn(f"rounds={parsed.rounds} needs papermill or workbench run; this is one round")
+    return run

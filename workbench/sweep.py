@@ -34,7 +34,7 @@ def run_sweep(
     row for, or that the run in its `resume` parameter finished, is not measured again. Without `keep`, the rows are
     only returned.
     """
-    device = run.device or run.claim()
+    device = run.hold()
     earlier = resumed_rows(run) if keep else []
     worker: Worker | None = None
     rows = []
@@ -89,7 +89,7 @@ def resumed_rows(run: Run[Any]) -> list[Row]:
     if folder is None:
         return []
     earlier = record.load(folder)
-    free = {"out", "resume", "budget_s", "timeout_s", *run.params.free_on_resume}
+    free = {"out", "resume", "budget_s", "timeout_s", "rounds", *run.params.free_on_resume}
     then, now = (
         {name: r.get(name) for name in ("study", "weights")}
         | {"device kind": r["device"].get("kind"), "device mode": r["device"].get("mode")}

@@ -1,6 +1,7 @@
 """Timing replays. A `Timing` holds raw samples; every statistic is derived from them."""
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ class Timing:
     first_call_ms: float | None = None
     compile_ms: float | None = None
     capture_ms: float | None = None
+    observers: str = ""  # profilers and watchers that slowed it
 
     @property
     def median_ms(self) -> float | None:
@@ -68,8 +70,15 @@ class Timing:
             "clock": "host" if self.samples_ms else None,
             "samples_ms": self.samples_ms or None,
             "device_samples_ms": self.device_samples_ms or None,
+            "observers": self.observers or None,
             "warnings": self.warnings,
         }
+
+    def _repr_html_(self) -> str:
+        from workbench import display
+
+        figures = display.html_table([{k: v for k, v in self.row().items() if k != "warnings"}])
+        return figures + "".join(display.Note(f"Warning: {text}.")._repr_html_() for text in self.warnings)
 
     def __repr__(self) -> str:
         if not self.ci_ms:
@@ -126,8 +135,8 @@ def time_replays(
         )
     if causes:
         warnings.append(f"the device was throttled by {' and '.join(causes)} while it was timed")
-    if observers := session.observers():
-        warnings.append(f"timed under {', '.join(observers)}: do not compare this time with others")
+    if observers := ", ".join(session.observers()):
+        warnings.append(f"timed under {observers}: do not compare this time with others")
     cache = session.device.facts.get("cache_bytes")
     if working_set_bytes and cache and working_set_bytes <= cache:
         warnings.append(
@@ -140,7 +149,7 @@ def time_replays(
             "work was skipped or not waited for, data stayed in cache, or the ceilings are too low"
         )
     device_samples = trace.device_samples_ms(len(samples))
-    return Timing(samples, device_samples, warnings, trace.first_call_ms, trace.compile_ms, trace.capture_ms)
+    return Timing(samples, device_samples, warnings, trace.first_call_ms, trace.compile_ms, trace.capture_ms, observers)
 
 
 def require_sound(trace: Trace) -> None:
@@ -161,11 +170,15 @@ def sample_ms(trace: Trace) -> float:
 
 def median_interval(samples: Sequence[float], confidence: float = 0.95) -> tuple[float, float]:
     """An interval from order statistics, which assumes no distribution. With too few samples it is their range."""
+    ordered, rank = sorted(samples), _rank(len(samples), confidence)
+    return ordered[rank], ordered[-1 - rank]
+
+
+@functools.cache
+def _rank(n: int, confidence: float) -> int:
     from scipy.special import bdtr
 
-    ordered, n = sorted(samples), len(samples)
-    rank = max(int(np.sum(bdtr(np.arange(n), n, 0.5) <= (1 - confidence) / 2)) - 1, 0)
-    return ordered[rank], ordered[n - 1 - rank]
+    return max(int(np.sum(bdtr(np.arange(n), n, 0.5) <= (1 - confidence) / 2)) - 1, 0)
 
 
 def samples_needed(percentile: float) -> int:

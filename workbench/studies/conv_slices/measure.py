@@ -80,7 +80,11 @@ class Bench:
             return EMPTY | {"status": "rejected", "reason": str(refusal)}
         # Five replays are too few for a percentile, and the winners are timed again.
         warnings = [text for text in times.warnings if "throttled" in text or "timed under" in text]
-        row = times.row() | {"us": times.median_ms and times.median_ms * 1e3, "warnings": warnings}
+        row = times.row() | {
+            "flops": case.shape.flops,
+            "us": times.median_ms and times.median_ms * 1e3,
+            "warnings": warnings,
+        }
         return EMPTY | judge(y, case.baseline, case.reference, 0.1 if p.fid == "LoFi" else 0.03) | row
 
     @contextlib.contextmanager

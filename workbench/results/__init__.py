@@ -1,0 +1,1 @@
+"""Finished runs: loading them, comparing them and publishing them."""

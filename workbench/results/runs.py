@@ -1,0 +1,70 @@
+"""Every run under a folder."""
+
+import os
+import platform
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from workbench import files, parameters, record
+from workbench.errors import WorkbenchError
+from workbench.record import Record
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def default_root() -> Path:
+    return files.project_root() / "outputs"
+
+
+def read_all(root: Path, on_damage: Callable[[str], object]) -> list[tuple[Path, Record]]:
+    """Each run's folder and record, oldest first. A damaged one is named and skipped."""
+    if not root.is_dir():
+        raise WorkbenchError(f"{root} is not a folder of runs")
+    runs = []
+    for folder in _folders(root):
+        try:
+            run = record.load(folder)
+        except WorkbenchError as error:
+            on_damage(f"skipped: {error}")
+            continue
+        here = run["environment"].get("host") == platform.node()
+        if run["status"] == "running" and here and not psutil.pid_exists(run["environment"].get("pid", 1)):
+            run |= {"status": "crashed", "error": "its process was killed before it could close the record"}
+        runs.append((folder, run))
+    return sorted(runs, key=lambda run: (run[1]["started"], run[0]))
+
+
+def _folders(root: Path) -> Iterator[Path]:
+    for folder, children, names in os.walk(root):
+        if "record.json" in names:
+            children.clear()  # a run's further rounds belong to it
+            yield Path(folder)
+
+
+def load_runs(root: str | Path | None = None) -> "pd.DataFrame":
+    """One line for each row of each run, with the run's own facts and its parameters (as `params.<name>`) beside it."""
+    import pandas as pd
+
+    lines = []
+    for folder, run in read_all(parameters.find(root) if root else default_root(), warnings.warn):
+        facts = {name: run[name] for name in ("study", "started", "implementation", "weights")} | {
+            "run": folder.name,
+            "run_status": run["status"],
+            "device": run["device"].get("name"),
+            "mode": run["device"].get("mode"),
+            "host": run["environment"].get("host"),
+            "commit": run["environment"].get("commit"),
+        }
+        settings = {f"params.{name}": value for name, value in run["params"].items()} | {"folder": str(folder)}
+        lines += [facts | row | settings for row in run["rows"]]
+    frame = pd.DataFrame(lines)
+    return (
+        frame.assign(started=pd.to_datetime(frame.started, errors="coerce", format="ISO8601", utc=True))
+        if lines
+        else frame
+    )

@@ -1,0 +1,68 @@
+"""The cells that an interactive kernel has run, with their outputs. The notebook on disk may be unsaved, or stale."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from workbench import files
+from workbench.record import Record
+
+OUTPUTS = ("stream", "display_data", "execute_result", "error")
+
+
+class Transcript:
+    def __init__(self, shell: Any) -> None:
+        self.kernel = shell.kernel
+        self.cells: dict[str, Any] = {}  # by cell id: its latest execution
+        self.requests: dict[str, Any] = {}  # the same cells, by the id of the message that ran them
+        shell.events.register("pre_run_cell", self.begin_cell)
+        # Every kind of output passes through here, and no public hook sees them all.
+        send = self.kernel.session.send
+
+        def send_and_keep(*args: Any, **options: Any) -> Any:
+            message = send(*args, **options)
+            cell = message and self.requests.get(message["parent_header"].get("msg_id"))
+            if cell and message["header"]["msg_type"] in OUTPUTS:
+                cell.outputs.append({"output_type": message["header"]["msg_type"], **_saved(message["content"])})
+            return message
+
+        self.kernel.session.send = send_and_keep
+
+    def restart(self) -> None:
+        self.cells, self.requests = {}, {}
+        self.begin_cell()
+
+    def begin_cell(self, *_: object) -> None:
+        request = self.kernel.get_parent()
+        cell, message_id = nbformat.v4.new_code_cell(request["content"].get("code", "")), request["header"]["msg_id"]
+        cell.id = request["metadata"].get("cellId") or cell.id
+        self.cells[cell.id] = self.requests[message_id] = cell
+
+    def notebook(self, path: Path | None, run: Record) -> dict[str, Any]:
+        """The saved notebook's prose and order, with the code and outputs that really ran."""
+        saved = nbformat.v4.new_notebook()
+        with contextlib.suppress(KeyError, OSError, ValueError):
+            saved = nbformat.read(path or files.catalogue("notebooks", "*.ipynb")[run["study"]], 4)
+        cells = []
+        for cell in saved.cells:
+            if "parameters" in cell.metadata.get("tags", ()):  # it ran before the run began
+                values = "\n".join(f"{name} = {value!r}" for name, value in run["params"].items())
+                cells.append(nbformat.v4.new_code_cell(values, metadata=cell.metadata))
+            elif cell.cell_type != "code" or cell.get("id") in self.cells:
+                cells.append(self.cells.get(cell.get("id"), cell))
+        place = len(cells)
+        for cell in self.cells.values():  # a cell that is not saved yet goes after the one that ran before it
+            if not any(cell is known for known in cells):
+                cells.insert(place, cell)
+            place = 1 + next(i for i, known in enumerate(cells) if known is cell)
+        return {**saved, "nbformat_minor": max(saved.nbformat_minor, 5), "cells": cells}
+
+
+def _saved(content: dict[str, Any]) -> dict[str, Any]:
+    """A message's content as a notebook stores it: images in base64."""
+    from jupyter_client.jsonutil import json_default
+
+    return json.loads(json.dumps({k: v for k, v in content.items() if k != "transient"}, default=json_default))
