@@ -1,5 +1,6 @@
 """JAX on the CPU or CUDA. A trace is one XLA program, compiled before anything is timed."""
 
+import collections
 import os
 import time
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class JaxTrace(Trace):
     def record(self) -> None:
         def on_tensors(*tensors: Any) -> Any:
             source = iter(tensors)
-            return self.eager(arrays.map_tensors(lambda _: next(source), self.inputs))
+            return _in_order(self.eager(arrays.map_tensors(lambda _: next(source), self.inputs)))
 
         start, tensors = time.perf_counter(), arrays.tensors(self.inputs)
         try:
@@ -119,3 +120,10 @@ class JaxSession(Session):
 
     def throttle_counters(self) -> dict[str, int]:
         return nvml.throttle_counters(self.device.facts["uuid"]) if self.cuda else super().throttle_counters()
+
+
+def _in_order(tree: Any) -> Any:
+    """JAX sorts a plain dict's keys, so a compiled function's outputs would not line up with eager's."""
+    if type(tree) is dict:
+        return collections.OrderedDict((key, _in_order(value)) for key, value in tree.items())
+    return jax.tree.map(lambda x: _in_order(x) if type(x) is dict else x, tree, is_leaf=lambda x: type(x) is dict)

@@ -16,9 +16,6 @@ from workbench.studies import published
 from workbench.studies.pi05_views.job import Job
 from workbench.studies.pi05_views.params import Params
 
-COLUMNS = """frontend num_views numerics calibration_samples calibrate_ms p50_ms p95_ms replay_p50_ms cos_vs_fp32_ref
-maxdiff_vs_ref""".split()
-
 
 def published_series() -> dict[str, pd.DataFrame]:
     """Whole inferences with FlashRT: the original's own table on Thor, and the RTX 5090."""
@@ -66,10 +63,22 @@ def overview(run: Run[Params], job: Job) -> display.Table:
     return display.table({"what": name, "is": value} for name, value in facts.items())
 
 
-def results(rows: Sequence[Row]) -> display.Table:
-    troubled = any(row["status"] != "ok" for row in rows)
-    planned = ("total_bytes", "flops", "floor_ms", "floor_device") * all("numerics" not in row for row in rows)
-    return display.table(rows, *COLUMNS, *planned, *("status", "reason") * troubled)
+def speed(rows: Sequence[Row]) -> display.Table:
+    dry = ("total_bytes", "flops", "floor_ms") * all("calibrate_ms" not in row for row in rows)
+    return display.table(
+        rows, "frontend", "num_views", "numerics", "calibrate_ms", "p50_ms", "p95_ms", "replay_p50_ms", *dry
+    )
+
+
+def accuracy(rows: Sequence[Row]) -> display.Table | None:
+    checked = [row for row in rows if row.get("cos_vs_fp32_ref") is not None]
+    columns = ("frontend", "num_views", "calibration_samples", "cos_vs_fp32_ref", "maxdiff_vs_ref", "worst_cos")
+    return display.table(checked, *columns) if checked else None
+
+
+def troubles(rows: Sequence[Row]) -> display.Table | None:
+    found = [row for row in rows if row["status"] != "ok"]
+    return display.table(found, "frontend", "num_views", "status", "reason") if found else None
 
 
 def work(true_size: Sequence[Row]) -> display.Table:

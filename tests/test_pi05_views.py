@@ -1,0 +1,135 @@
+import sys
+
+import numpy as np
+import pytest
+import support
+from safetensors.numpy import load_file
+
+import workbench as wb
+from workbench.studies import pi05_views
+from workbench.studies.pi05_views import baselines, findings, measure
+
+GOLDEN = support.GOLDENS / "pi05_tiny_golden.safetensors"
+PORT = """
+import os, time
+import numpy as np
+
+class Mine:
+    def __init__(self, request):
+        self.cell = (request.precision, request.num_views)
+        if self.cell == ("fp8", 1):
+            os.abort()
+        if self.cell == ("fp8", 2):
+            raise NotImplementedError("no FP8 yet")
+
+    def calibrate(self, observations, percentile):
+        self.facts = {"seen": [len(observations), percentile]}
+
+    def infer(self, images, noise):
+        return noise if self.cell == ("fp4", 2) else noise + images.mean() / 1000
+"""
+
+
+def start(tmp_path, **changes):
+    values = support.defaults("pi05_views", out=tmp_path, device="cpu", size="tiny") | changes
+    run = wb.start_run("pi05_views", pi05_views.Params, values)
+    try:
+        return run, pi05_views.prepare(run)
+    finally:
+        run.close()
+
+
+@pytest.fixture(autouse=True)
+def no_checkpoints_from_the_environment(monkeypatch):
+    monkeypatch.delenv("PI05_CKPT", raising=False)
+    monkeypatch.delenv("PI05_JAX_CKPT", raising=False)
+
+
+def test_the_notebook(tmp_path):
+    flags = {"size": "tiny", "views": 2, "frontends": "torch_fp8,torch_bf16", "calibration_samples": 2}
+    result = support.papermill("pi05_views", tmp_path, device="cpu", **flags)
+    assert result.code == 0, result.stderr
+    record = result.record
+    fp8, bf16 = record["rows"]
+    assert (fp8["numerics"], fp8["p50_ms"], fp8["floor_device"]) == ("emulated", None, "Jetson AGX Thor")
+    assert fp8["calibration_samples"] == 2 and fp8["calibrate_ms"] > 0
+    assert 0.9 < fp8["cos_vs_fp32_ref"] < bf16["cos_vs_fp32_ref"] < 1
+    assert len(bf16["samples_ms"]) == 50 and bf16["floor_device"] == record["device"]["name"]
+    assert all(bf16[name] > 0 for name in ("p95_ms", "replay_p50_ms", "vision_ms", "prefix_ms", "expert_ms"))
+    assert (len(fp8["error_by_dim"]), len(fp8["error_by_step"])) == (32, 10)
+    assert [variant["calibration_samples"] for variant in record["summary"]["ablations"]] == [2, 1]
+    assert "tiny" in record["finding"] and "synthetic observations" in record["finding"]
+    assert result.report.count("data:image/png") == 8
+
+
+def test_a_port_outside_the_package_and_cells_that_fail_alone(tmp_path):
+    (tmp_path / "my_pi05.py").write_text(PORT)
+    port = f"{tmp_path}/my_pi05.py:Mine"
+    result = support.papermill(
+        "pi05_views",
+        tmp_path,
+        device="cpu",
+        size="tiny",
+        views="1,2",
+        frontends="jax_fp8,jax_fp4",
+        port=port,
+        min_cosine=0,
+    )
+    crashed, skipped, fine, blind = result.record["rows"]
+    assert [row["status"] for row in (crashed, skipped, fine, blind)] == ["error", "skipped", "ok", "wrong"]
+    assert fine["seen"] == [8, 99.9] and fine["p50_ms"] > 0 and fine.get("floor_ms") is None
+    assert "camera 2" in blind["reason"] and blind["p50_ms"] is None
+    assert "2 of 4 rows failed" in result.error and port in result.record["finding"]
+
+
+def test_a_dry_run_counts_true_size(tmp_path):
+    run, job = start(tmp_path, dry_run="true", size="auto")
+    rows = {(row["frontend"], row["num_views"]): row for row in measure.sweep(run, job, baselines.compute(job))}
+    assert len(rows) == 12 and run.record["device"]["mode"] == "none"
+    assert rows["torch_fp8", 2]["expert_floor_ms"] == pytest.approx(3.114e9 / 273e6, rel=0.01)
+    assert rows["torch_fp4", 2]["floor_ms"] < rows["torch_fp8", 2]["floor_ms"] < rows["torch_bf16", 2]["floor_ms"]
+    assert "Nothing was measured" in findings.finding(run, job)
+
+
+def write_reference(path, **changes):
+    golden = load_file(GOLDEN)
+    images = golden["io.images"].transpose(0, 2, 3, 1)[:, None]
+    data = dict(zip(("arg0_base_rgb", "arg1_left_wrist_rgb", "arg2_right_wrist_rgb"), images, strict=True)) | {
+        "arg7_tokenized_prompt": np.pad(golden["io.tokens"], (0, 3))[None],
+        "arg8_tokenized_prompt_mask": np.arange(8)[None] < 5,
+        "arg9_noise": golden["io.noise"][None],
+        "pytorch_raw_output": golden["io.expected_actions_3v"][None],
+    }
+    np.savez(path, **{key: value for key, value in (data | changes).items() if value is not None})
+    return path
+
+
+def test_the_users_reference_and_a_checkpoint_from_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("PI05_CKPT", str(GOLDEN))
+    run, job = start(tmp_path, views=3, reps=3, reference=write_reference(tmp_path / "reference.npz"))
+    baseline = baselines.compute(job)
+    row = measure.cell_row(job, baseline, {"frontend": "torch_bf16", "num_views": 3})
+    assert run.record["weights"].startswith("checkpoint") and row["reference"] == "user"
+    assert row["cos_vs_fp32_ref"] > 0.99
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"views": "1,4"}, "views"),
+        ({"frontends": "torch_fp5"}, "did you mean"),
+        ({"prompt": "pick it up"}, "needs tokenizer"),
+        ({"prompt": "2, 999999"}, "outside the vocabulary"),
+        ({"jax_checkpoint": GOLDEN}, "not an Orbax checkpoint"),
+        ({"port": "flashrt"}, "needs the flash_rt package"),
+    ],
+)
+def test_bad_parameters(tmp_path, monkeypatch, changes, words):
+    monkeypatch.setitem(sys.modules, "flash_rt", None)
+    with pytest.raises(wb.WorkbenchError, match=words):
+        start(tmp_path, **changes)
+
+
+def test_a_reference_with_a_missing_key(tmp_path):
+    with pytest.raises(wb.WorkbenchError, match=r"reference\.npz has no arg9_noise"):
+        start(tmp_path, reference=write_reference(tmp_path / "reference.npz", arg9_noise=None))
