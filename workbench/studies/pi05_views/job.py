@@ -89,6 +89,8 @@ def prepare(run: Run[Params]) -> Job:
     if device and p.port == FLASH_RT and device.index:
         raise WorkbenchError(f"FlashRT uses the first GPU: choose with CUDA_VISIBLE_DEVICES, not device={p.device}")
     size, weights = _weights(run, device)
+    if size in SIZES:
+        run.record["params"]["size"] = size  # auto means another model on each kind of device
     config = weights["torch"].config
     reference = inputs.read_reference(p.reference, config) if p.reference else None
     tokens, text = _prompt(run, config, reference)

@@ -39,6 +39,7 @@ def _port(value: Any) -> Any:
 
 class Params(parameters.Params):
     row_key = ("frontend", "num_views")
+    work = ("size", "horizon", "prompt")
     free_on_resume = ("frontends", "views", "ablate")
 
     views: Annotated[list[Annotated[int, pydantic.Field(ge=1, le=3)]], LIST, UNIQUE, pydantic.AfterValidator(sorted)]
