@@ -29,5 +29,8 @@ ifeq ($(CONDA),)
 	$(BIN)/pip install --quiet --editable '.[all]'
 else
 	"$(CONDA)" env create --quiet --yes --prefix "$(CURDIR)/.venv" --file environment.yml
+# Imported first, a wheel such as onnxruntime loads the system's C++ library, which may be too old for conda's torch.
+	[ ! -e .venv/lib/libstdc++.so.6 ] || echo 'import ctypes, sys; ctypes.CDLL(sys.prefix + "/lib/libstdc++.so.6")' \
+		> .venv/lib/python3.12/site-packages/libstdcxx.pth
 endif
 	touch $@

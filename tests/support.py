@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import cloudpickle
@@ -117,3 +118,11 @@ simulator = pytest.mark.skipif(not os.environ.get("TT_METAL_SIMULATOR"), reason=
 def examples(page):
     """The Python blocks of a page under docs/."""
     return [block.split("```")[0] for block in (ROOT / f"docs/{page}.md").read_text().split("```python\n")[1:]]
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result

@@ -6,11 +6,10 @@ import pty
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
-from support import BIN, Result, call, papermill, write_notebook
+from support import BIN, Result, call, papermill, until, write_notebook
 
 import workbench_papermill
 from workbench import lock
@@ -28,14 +27,6 @@ run.add_row(name="first")
 def notebook(tmp_path, monkeypatch):
     monkeypatch.setenv("WORKBENCH_LOCK_DIR", str(tmp_path / "locks"))
     return lambda *cells: write_notebook(tmp_path / "study.ipynb", PARAMETERS, START, *cells)
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
 
 
 @pytest.mark.parametrize("stdin", ["terminal", "empty pipe", "piped notebook"])

@@ -8,6 +8,7 @@ from workbench.errors import WorkbenchError, nearest, one_line
 
 COMMANDS = {
     "run": "run a study: workbench run denoise --version n16",
+    "fetch": "bring back what a dropped connection left on a host: workbench fetch HOST",
     "compare": "before against after: workbench compare A B",
     "site": "build a static site from the runs in outputs/",
     "init": "copy the notebooks and params into a folder: workbench init DIR",

@@ -41,7 +41,7 @@ def one_of(*choices: str) -> pydantic.BeforeValidator:
     return checked(lambda value: match(value, choices))
 
 
-def _split(value: Any) -> Any:
+def split(value: Any) -> Any:
     if isinstance(value, str):
         value = [word for word in re.split(r"""[\s,;\[\]()'"]+""", value) if word]
     items = list(value) if isinstance(value, list | tuple | range) else [value]
@@ -64,7 +64,7 @@ def _existing(path: Path) -> Path:
 
 
 # Annotated[list[int], LIST, UNIQUE] takes 2, "1,2,3", "1 2 3" and [1, 2], and drops repeats.
-LIST = pydantic.BeforeValidator(_split)
+LIST = pydantic.BeforeValidator(split)
 UNIQUE = pydantic.AfterValidator(lambda items: list(dict.fromkeys(items)))
 AnyPath = Annotated[Path, pydantic.BeforeValidator(find)]
 ExistingPath = Annotated[AnyPath, pydantic.AfterValidator(_existing)]

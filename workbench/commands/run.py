@@ -1,6 +1,8 @@
-"""usage: workbench run STUDY [-f PARAMS.yaml] [--name value | --flag] ...
+"""usage: workbench run STUDY [-f PARAMS.yaml] [--name value | --flag] ... [--on HOST[,HOST]] [--hosts HOSTS.yaml]
+       workbench run SUITE.yaml [--name value] ... [--on HOST[,HOST]] [--hosts HOSTS.yaml]
 
 STUDY is a notebook's name or path. Each of its parameters is a flag; `workbench run STUDY --help` lists them.
+HOST is a name from params/hosts.yaml or your ssh config, or slurm, or local.
 """
 
 import re
@@ -13,18 +15,49 @@ from workbench.errors import WorkbenchError, nearest
 
 
 def main(words: Sequence[str]) -> int:
-    if not words or words[0] in ("-h", "--help"):
+    wants_help, is_suite = bool({"-h", "--help"} & set(words)), bool(words) and words[0].endswith((".yaml", ".yml"))
+    if not words or words[0].startswith("-") or (is_suite and wants_help):
         print(f"{__doc__}\nStudies: {', '.join(studies())}")
-        return 0 if words else 2
-    path = find_notebook(words[0])
-    if {"-h", "--help"} & set(words):
-        cells = files.read_data(path, dict[str, Any])["cells"]
+        return 0 if wants_help else 2
+    if wants_help:
+        cells = _read(find_notebook(words[0]))["cells"]
         print(*("".join(cell["source"]) for cell in cells if "parameters" in cell["metadata"].get("tags", ())))
         return 0
+    given = parse_flags(words[1:])
+    if is_suite or "on" in given:
+        return _run_on_hosts(words[0], is_suite, given)
     from workbench import engine
 
-    engine.run_notebook(path, parse_flags(words[1:]))
+    engine.run_notebook(find_notebook(words[0]), given)
     return 0
+
+
+def _run_on_hosts(target: str, is_suite: bool, given: dict[str, Any]) -> int:
+    from workbench.remote import client, hosts, suite
+    from workbench.results import runs
+
+    for flag in ("on", "hosts", "out"):
+        if given.get(flag) in (True, ""):
+            raise WorkbenchError(f"--{flag} needs a value")
+    on, hosts_file = given.pop("on", None), given.pop("hosts", None)
+    plan = suite.read(parameters.find(target)) if is_suite else suite.Suite(runs=[suite.Entry(study=target)])
+    out, jobs = given.pop("out", None) or plan.params.pop("out", None), []
+    for host, study, values, label in suite.expand(plan, on and list(dict.fromkeys(parameters.split(on)))):
+        notebook = find_notebook(study)
+        known = [*parameters.declared(_read(notebook)), "rounds"]  # a misspelling stops everything before it starts
+        values = parameters.check_names(values, known) | parameters.check_names(given, known)
+        jobs.append(client.Job(host, notebook, values, label))
+    found = hosts.find([job.host for job in jobs], hosts_file and parameters.find(hosts_file))
+    client.Client(found, parameters.find(out) if out else runs.default_root(), loose_files=bool(out)).run_all(jobs)
+    print(suite.table([suite.outcome(job) for job in jobs]))
+    return int(any(job.error for job in jobs))
+
+
+def _read(notebook: Path) -> dict[str, Any]:
+    content = files.read_data(notebook, dict[str, Any])
+    if "cells" not in content:
+        raise WorkbenchError(f"{notebook} is not a notebook")
+    return content
 
 
 def studies() -> dict[str, Path]:

@@ -19,7 +19,7 @@ class Scrubber:
         names = set()
         for run in runs:
             host = run["environment"].get("host") or ""
-            names |= {host, host.partition(".")[0], run["environment"].get("user") or "", run.get("on") or ""}
+            names |= {host, host.partition(".")[0], run["environment"].get("user") or ""}
         words = "|".join(re.escape(name) for name in sorted(filter(None, names), key=len, reverse=True))
         self.names = re.compile(rf"(?<![A-Za-z0-9<])(?:{words or '(?!)'})(?![A-Za-z0-9>])")
         self.text = functools.cache(lambda text: self.names.sub("[hidden]", PATH.sub("[path]", text)))
