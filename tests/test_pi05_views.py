@@ -133,3 +133,11 @@ def test_bad_parameters(tmp_path, monkeypatch, changes, words):
 def test_a_reference_with_a_missing_key(tmp_path):
     with pytest.raises(wb.WorkbenchError, match=r"reference\.npz has no arg9_noise"):
         start(tmp_path, reference=write_reference(tmp_path / "reference.npz", arg9_noise=None))
+
+
+def test_the_finding_compares_nvfp4_with_fp8_case_by_case(tmp_path):
+    run, job = start(tmp_path)
+    run.add_row(frontend="torch_fp4", num_views=1, cosines=[0.98, 0.96], worst_cos=0.96)
+    run.add_row(frontend="torch_fp8", num_views=1, cosines=[0.99, 0.99], worst_cos=0.99)
+    run.add_row(frontend="jax_fp4", num_views=1, cosines=[0.5, 0.5], worst_cos=0.5)
+    assert "is 3 times FP8's (2 to 4 over 2 cases)" in findings.finding(run, job)

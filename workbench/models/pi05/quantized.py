@@ -20,7 +20,6 @@ from workbench.ops import Tensor
 AWQ_ALPHA = 0.5
 AWQ_RANGE = (0.25, 4.0)
 SMALLEST_SCALE = 1e-12
-OUTLIER = 20  # times the median scale
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,8 +178,8 @@ class Quantized:
 
     # Calibration.
 
-    def calibrate(self, observations: Sequence[Tensor], percentile: float) -> list[str]:
-        """Set every scale from the percentile, across samples, of each sample's largest value. Gives warnings."""
+    def calibrate(self, observations: Sequence[Tensor], percentile: float) -> None:
+        """Set every scale from the percentile, across samples, of each sample's largest value."""
         ops, config, rng = cast(network.Pi05Ops, self), self.layout.config, np.random.default_rng(0)
         self._upload(self.smoothing)
         self.smoothing, samples = {}, []
@@ -195,9 +194,6 @@ class Quantized:
         self.input_scales = {site: self.put(scale) for site, scale in scales.items()}
         if self.fp4_matrices:
             self._to_nvfp4(observations, percentile)
-        largest = max(scales, key=scales.__getitem__)
-        ratio = scales[largest] / np.median(list(scales.values()))
-        return [f"the activation scale of {largest} is {ratio:.0f} times the median"] if ratio > OUTLIER else []
 
     def _to_nvfp4(self, observations: Sequence[Tensor], percentile: float) -> None:
         ops, config, samples = cast(network.Pi05Ops, self), self.layout.config, []

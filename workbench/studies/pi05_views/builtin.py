@@ -30,11 +30,11 @@ class Builtin:
         native = request.precision == "bf16" or (request.precision == "fp8" and self.ops.native_fp8)
         self.numerics = "native" if native else "emulated"
         self.trace: Trace | None = None
-        self.facts: dict[str, Any] = {"warnings": []}
+        self.facts: dict[str, Any] = {}
 
     def calibrate(self, observations: Sequence[np.ndarray], percentile: float) -> None:
         self.trace = None  # it holds the old scales
-        self.facts["warnings"] = self.ops.calibrate([self.session.upload(x) for x in observations], percentile)
+        self.ops.calibrate([self.session.upload(x) for x in observations], percentile)
         self.facts["calibrated_scales"] = len(self.ops.input_scales)
         self.session.synchronize()
 

@@ -134,6 +134,23 @@ def _figures(rows: Sequence[Row], field: str) -> str:
     return " / ".join(f"{row[field]:,.0f}" if row[field] >= 100 else f"{row[field]:.3g}" for row in rows)
 
 
+def _four_bit_cost(rows: Sequence[Row]) -> str | None:
+    """NVFP4's error over FP8's, case by case, in the same framework and with the same views."""
+    cosines = {(r["frontend"], r["num_views"]): r["cosines"] for r in rows if r.get("worst_cos")}
+    ratios = [
+        (1 - narrow) / (1 - wide)
+        for (name, views), found in cosines.items()
+        if name.endswith("fp4")
+        for narrow, wide in zip(found, cosines.get((name.replace("fp4", "fp8"), views), ()), strict=False)
+        if wide < 1
+    ]
+    if not ratios:
+        return None
+    low, median, high = np.percentile(ratios, (0, 50, 100))
+    spread = f" ({low:.2g} to {high:.2g} over {len(ratios)} cases)" * (len(ratios) > 1)
+    return f"NVFP4's error, as 1 - cosine, is {median:.2g} times FP8's{spread}."
+
+
 def finding(run: Run[Params], job: Job) -> str:
     rows, totals = run.rows, summary(job, run.rows)
     who = "built-in model" if run.record["implementation"] == "builtin" else f"port {run.record['implementation']}"
@@ -164,6 +181,8 @@ def finding(run: Run[Params], job: Job) -> str:
         data = f"{'synthetic' if job.synthetic else 'checkpoint'} weights"
         data += "" if job.params.observations else " and synthetic observations"
         parts.append(f"On {data}, the worst cosine to float32 is {listed}.")
+    if verdict := _four_bit_cost(rows):
+        parts.append(verdict)
     if emulated := list(dict.fromkeys(row["frontend"] for row in rows if row.get("numerics") == "emulated")):
         parts.append(f"Emulated, so not timed: {', '.join(emulated)}.")
     if missing := [row for row in rows if row["status"] != "ok"]:
