@@ -1,15 +1,20 @@
 """A user's port, outside the package: PTv3's encoder in plain torch, in bf16, with its own names."""
 
+import pytest
 import torch
-from support import papermill
+from support import defaults, papermill
 from torch.nn import functional
+
+import workbench as wb
+from workbench.studies import ptv3_taps as study
 
 
 class MyPort:
     dtype = "bf16"
 
     def __init__(self, setup):
-        self.w = {name: torch.tensor(x).bfloat16() for name, x in setup.weights.items()}
+        self.format = torch.float32 if setup.dtype == "float32" else torch.bfloat16
+        self.w = {name: torch.tensor(x).to(self.format) for name, x in setup.weights.items()}
         self.window = setup.config.window
 
     def linear(self, x, name):
@@ -35,7 +40,7 @@ class MyPort:
     def replay(self, variant, inputs):
         t = {name: torch.tensor(x) for name, x in inputs.items()}
         stem = "encoder.embedding.stem"
-        x = self.batch_norm_gelu(self.linear(t["feat"].bfloat16(), f"{stem}.0"), f"{stem}.1")
+        x = self.batch_norm_gelu(self.linear(t["feat"].to(self.format), f"{stem}.0"), f"{stem}.1")
         taps = {"stem": x}
         for s in range(5):
             stage = f"encoder.enc.enc{s}"
@@ -71,6 +76,15 @@ def test_a_sound_port_passes_under_its_own_name(tmp_path):
     assert "test_ptv3_port.py:MyPort" in record["finding"]
     assert record["summary"]["first_bad_tap"] is None
     assert [row["status"] for row in record["rows"]] == ["ok"] * 15 + ["skipped"] * 7
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bf16"])
+def test_other_arithmetic_is_sound_at_true_size(tmp_path, dtype):
+    options = {"crop": 4, "device": "cpu", "threads": 1, "dtype": dtype, "port": "test_ptv3_port:MyPort"}
+    run = wb.start_run("ptv3_taps", study.Params, defaults("ptv3_taps", out=tmp_path, **options))
+    reference = study.Reference(study.prepare(run))
+    rows = study.Comparison(run, reference, study.replay(run, reference)).rows
+    assert [row["status"] for row in rows[1:15]] == ["ok"] * 14
 
 
 def test_a_faulty_port_fails_the_run_after_drawing_everything(tmp_path):

@@ -92,7 +92,8 @@ def test_every_fault_over_three_times_the_sound_error_is_named(start, monkeypatc
     run, reference = start(det=True, no_teacher=True, dtype=dtype)
     sound = live(run, reference)
     assert wrong(sound) == []
-    usual = {row["tap"]: max(row["local_rel_l2"], 3e-7) for row in sound.rows}  # float32 against itself gives 0
+    # In float32 the built-in port is the reference itself, so its own error is no yardstick.
+    usual = {row["tap"]: row["sound_rel_l2" if dtype == "float32" else "local_rel_l2"] for row in sound.rows}
     pool = [tap for tap in MODULES if tap != network.TOP_K]
     named = 0
     for seed, tap in enumerate(random.Random(dtype + fault).sample(pool, 5)):

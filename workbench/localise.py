@@ -79,13 +79,17 @@ def _fault(found: Check, expected: Check, usual: float, allowed: float) -> str |
     if found.rel_l2 is None:
         return found.reason
     if found.rel_l2 > allowed * usual:
-        return f"its local error is {found.rel_l2:.3g}, {found.rel_l2 / usual:,.1f} times a sound port's"
+        return f"its local error is {found.rel_l2:.3g}, {_times(found.rel_l2 / usual)} a sound port's"
     # One lost row among a hundred thousand hardly moves the whole.
     for part in ("row", "channel"):
         worst, normal = getattr(found, f"worst_{part}"), max(getattr(expected, f"worst_{part}") or 0, 2 * usual)
         if worst > allowed * SLICE_FACTOR * normal:
-            return f"its worst {part} has a local error of {worst:.3g}, {worst / normal:,.1f} times a sound port's"
+            return f"its worst {part} has a local error of {worst:.3g}, {_times(worst / normal)} a sound port's"
     return None
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:,.{1 if ratio < 10 else 0}f} times"
 
 
 def first_bad(rows: Sequence[Mapping[str, Any]]) -> str | None:

@@ -24,7 +24,7 @@ def buckets(setup: Setup) -> plots.Plot:
     whole = ax.barh(names, 100, 0.62, color="#DDE0E5", label="padding")
     ax.barh(names, [100 * count / cap for count, cap in pairs], 0.62, color=plots.BLUE, label="real rows")
     ax.bar_label(whole, [f"{count:,} of {cap:,}" for count, cap in pairs], padding=6)
-    ax.set(xlim=(0, 120), xticks=range(0, 101, 25), xlabel="% of the capacity", title="How full each bucket is")
+    ax.set(xlim=(0, 126), xticks=range(0, 101, 25), xlabel="% of the capacity", title="How full each bucket is")
     ax.invert_yaxis()
     ax.grid(axis="y", visible=False)
     fig.legend(loc="outside right upper")

@@ -17,7 +17,7 @@ from workbench.run import Run
 from workbench.studies.ptv3_taps.parameters import Params
 
 # Peak memory of a run, measured: a share for the weights, one for each encoder value, and one for each value of a map.
-BYTES_PER_WEIGHT, BYTES_PER_VALUE, BYTES_PER_MAP_VALUE = 30, 200, 350
+BYTES_PER_WEIGHT, BYTES_PER_VALUE, BYTES_PER_MAP_VALUE = 20, 170, 260
 
 
 def prepare(run: Run[Params]) -> Setup:
@@ -81,7 +81,16 @@ class Reference:
         """The modules of a sound port in that format."""
         from workbench.models.ptv3.torch_ops import HostModel
 
-        return HostModel(self.folded, self.setup.config, self.inputs, dtype).step
+        model = HostModel(self.folded, self.setup.config, self.inputs, "float64" if dtype == "float32" else dtype)
+
+        def mirrored(tap: str, *inputs: np.ndarray) -> np.ndarray:
+            """Another float32 port, at its worst: as far from float64 as the reference, on the other side."""
+            ours, true = self.step(tap, *inputs), model.step(tap, *inputs)
+            return (
+                ours if tap == network.TOP_K else np.where(ours * true == 0, ours, 2 * true - ours).astype(np.float32)
+            )
+
+        return mirrored if dtype == "float32" else model.step
 
     def save(self, path: Path) -> None:
         archive = io.BytesIO()

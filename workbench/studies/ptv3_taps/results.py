@@ -104,8 +104,8 @@ def finding(run: Run[Params], comparison: Comparison) -> str:
         parts = [f"{subject} is sound on {frame}: all {len(judged)} modules checked are within their limits."]
     if len(judged) < len(rows):
         parts.append(f"{len(rows) - len(judged)} of {len(rows)} taps could not be checked.")
-    if summary["seg_label_agreement"] is not None:
-        parts.append(f"Labels agree on {math.floor(summary['seg_label_agreement'] * 1e4) / 1e4:.2%} of the voxels.")
+    if (agreement := summary["seg_label_agreement"]) is not None:
+        parts.append(f"Labels agree on {agreement if agreement == 1 else min(agreement, 0.9999):.2%} of the voxels.")
     if summary.get("det_topk_shared") is not None:
         parts.append(f"{summary['det_topk_shared']} of the top {comparison.config.top_k} queries are shared.")
     ranked = [row for row in rows if row.get("gain_of") == "class probabilities"]
