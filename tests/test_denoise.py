@@ -114,3 +114,15 @@ def test_a_port_with_wrong_actions_fails_the_run(tmp_path):
     assert "status wrong: relative L2 error 0.5" in result.error
     assert result.record["status"] == "failed"
     assert "<img" in result.report
+
+
+def test_the_ladder_and_the_profile_on_a_cpu(tmp_path):
+    result = papermill("denoise", tmp_path, device="cpu", size="tiny", ladder=True, profile=True, reps=3, warmup=1)
+    rungs = {row["rung"]: row for row in result.record["rows"] if "rung" in row}
+    assert [row["status"] for row in rungs.values()] == ["ok", "skipped", "ok", "skipped"]
+    eager, compiled = rungs["eager"], rungs["compiled"]
+    assert eager["x_faster_than_compiled"] == pytest.approx(compiled["median_ms"] / eager["median_ms"])
+    assert min(eager["cosine"], compiled["cosine"]) > 0.999
+    assert "The ladder: eager" in result.record["finding"]
+    kernels = {row["op_class"]: row["kernels"] for row in result.record["summary"]["breakdown"]["classes"]}
+    assert [kernels[name] for name in ("q, qkv", "attention", "attention out", "ff1", "ff2")] == [16] * 5

@@ -85,6 +85,27 @@ def test_a_budget_keeps_three_samples_and_says_so(taking):
     assert "cut the timing to 1 of 10 warm-ups and 3 of 50 samples" in " ".join(times.warnings)
 
 
+def test_cold_samples_each_follow_an_eviction_that_is_not_timed(taking, session):
+    session.device.facts["cache_bytes"] = 1 << 20
+    trace = taking([500, 2])
+    real, sizes = trace.evict, []
+
+    def evict():
+        real()
+        sizes.append(trace.ballast.nbytes)
+        trace.launch()  # takes the 500 ms
+
+    trace.evict = evict
+    times = wb.time_replays(trace, warmup=0, reps=4, cold=True, working_set_bytes=1000)
+    assert times.samples_ms == pytest.approx([2] * 4)
+    assert len(sizes) == 4
+    assert min(sizes) > 2 << 20
+    assert times.row()["cold"]
+    assert "warm-cache" not in " ".join(times.warnings)
+    with pytest.raises(wb.WorkbenchError, match="calls=1"):
+        wb.time_replays(taking([1], calls=2), cold=True)
+
+
 def test_the_interval_covers_the_median():
     rng = np.random.default_rng(0)
     intervals = [timing.median_interval(rng.lognormal(size=20)) for _ in range(2000)]

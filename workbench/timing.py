@@ -31,6 +31,7 @@ class Timing:
     compile_ms: float | None = None
     capture_ms: float | None = None
     observers: str = ""  # profilers and watchers that slowed it
+    cold: bool = False  # the caches were emptied before each sample
 
     @property
     def median_ms(self) -> float | None:
@@ -70,6 +71,7 @@ class Timing:
             "clock": "host" if self.samples_ms else None,
             "samples_ms": self.samples_ms or None,
             "device_samples_ms": self.device_samples_ms or None,
+            "cold": self.cold or None,
             "observers": self.observers or None,
             "warnings": self.warnings,
         }
@@ -95,6 +97,7 @@ def time_replays(
     reps: int = 50,
     *,
     budget_s: float | None = None,
+    cold: bool = False,
     warm_with: Sequence[Trace] | None = None,
     percentile: int = 95,
     floor_ms: float | None = None,
@@ -102,11 +105,15 @@ def time_replays(
 ) -> Timing:
     """Time `reps` replays, after `warmup` passes over `warm_with` (the trace itself by default).
 
-    `budget_s` caps both together. `percentile` is the highest that the caller will quote; it, `floor_ms` and
-    `working_set_bytes` only serve the warnings.
+    `budget_s` caps both together. `cold` empties the caches before each sample. `percentile` is the highest that the
+    caller will quote; it, `floor_ms` and `working_set_bytes` only serve the warnings.
     """
     if warmup < 0 or reps < 1:
         raise WorkbenchError(f"warmup={warmup}, reps={reps}: warmup must be 0 or more, and reps 1 or more")
+    if cold and trace.calls > 1:
+        raise WorkbenchError(
+            f"cold=True needs calls=1: of this trace's {trace.calls} calls only the first would be cold"
+        )
     stages, session = warm_with or [trace], trace.session
     for stage in (*stages, trace):
         require_sound(stage)
@@ -123,6 +130,8 @@ def time_replays(
     counters = session.throttle_counters()
     samples: list[float] = []
     while len(samples) < reps:
+        if cold:
+            trace.evict()
         samples.append(sample_ms(trace))
         if len(samples) >= MIN_SAMPLES and time.perf_counter() - start + samples[-1] * trace.calls / 1e3 > budget:
             break
@@ -138,7 +147,7 @@ def time_replays(
     if observers := ", ".join(session.observers()):
         warnings.append(f"timed under {observers}: do not compare this time with others")
     cache = session.device.facts.get("cache_bytes")
-    if working_set_bytes and cache and working_set_bytes <= cache:
+    if working_set_bytes and cache and working_set_bytes <= cache and not cold:
         warnings.append(
             f"the working set of {working_set_bytes / 1e6:.3g} MB fits in the {cache / 1e6:.3g} MB cache, "
             "so this is a warm-cache time"
@@ -148,8 +157,9 @@ def time_replays(
             f"the median of {np.median(samples):.4g} ms is under the floor of {floor_ms:.4g} ms: "
             "work was skipped or not waited for, data stayed in cache, or the ceilings are too low"
         )
-    device_samples = trace.device_samples_ms(len(samples))
-    return Timing(samples, device_samples, warnings, trace.first_call_ms, trace.compile_ms, trace.capture_ms, observers)
+    device_samples = trace.device_samples_ms(len(samples), cold)
+    trace.ballast, setup = None, (trace.first_call_ms, trace.compile_ms, trace.capture_ms)
+    return Timing(samples, device_samples, warnings, *setup, observers, cold)
 
 
 def require_sound(trace: Trace) -> None:

@@ -29,6 +29,7 @@ class Trace:
         self.capture_ms: float | None = None
         self.check: Check | None = None  # a replay on a second input against eager
         self.warnings: list[str] = []
+        self.ballast: Any = None  # what `evict` reads
 
     def build(self, inputs: Sequence[Any], second: Sequence[Any] | None, verify: bool) -> None:
         start = time.perf_counter()
@@ -58,6 +59,10 @@ class Trace:
             if not (check := check_close(actual, wanted)):
                 return Check(False, f"output {index}: {check.reason}")
         return Check(True)
+
+    @property
+    def ballast_bytes(self) -> int:
+        return max(3 * (self.session.device.facts.get("cache_bytes") or 0), 1 << 27)
 
     def load(self, inputs: Sequence[Any]) -> None:
         """Write new inputs into the trace's own buffers."""
@@ -103,7 +108,15 @@ class Trace:
         """A copy that the next replay will not overwrite."""
         return self.session.upload(output)
 
-    def device_samples_ms(self, reps: int) -> list[float]:
+    def evict(self) -> None:
+        """Push the trace's data out of the caches by reading other data, which leaves nothing to write back."""
+        if self.session.device.kind != "cpu":
+            raise WorkbenchError(f"cold=True needs a CPU, or torch on CUDA, and this is {self.session}")
+        if self.ballast is None:
+            self.ballast = np.ones(self.ballast_bytes // 8, np.int64)
+        self.ballast.sum()
+
+    def device_samples_ms(self, reps: int, cold: bool = False) -> list[float]:
         """Times of one call on the device's own clock; none where it has no clock apart from the host's."""
         return []
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from workbench import formats
+from workbench.errors import WorkbenchError
 from workbench.ops import Activation, Norm, Plan, Tensor
 
 DTYPES = {
@@ -61,6 +62,9 @@ class TorchOps:
     def upload_weight(self, name: str, array: Any) -> Tensor:
         if name not in self.plan or self.plan[name].dtype != "fp8_e4m3":
             return self.upload(array)
+        shape = tuple(array.shape)
+        if len(shape) != 2 or (self.device.type == "cuda" and any(n % 16 for n in shape)):
+            raise WorkbenchError(f"FP8 products need a matrix whose sides are multiples of 16, and {name} is {shape}")
         w, self.scales[name] = quantize_fp8(torch.as_tensor(array).to(self.device))
         return w.T.contiguous().T  # cuBLASLt wants it column-major
 
@@ -72,9 +76,10 @@ class TorchOps:
         w, b = self.weight(weight), self.weight(bias) if bias else None
         if weight not in self.scales:
             return functional.linear(x, w.T, b)
-        x8, scale = quantize_fp8(x.reshape(-1, x.shape[-1]))
-        y = torch._scaled_mm(x8, w, scale, self.scales[weight], bias=b, out_dtype=self.dtype)
-        return y.reshape(*x.shape[:-1], -1)
+        x8, scale = quantize_fp8(x.reshape(-1, x.shape[-1]).contiguous())
+        late = b is not None and self.dtype == torch.float32  # cuBLASLt adds no bias to a float32 result
+        y = torch._scaled_mm(x8, w, scale, self.scales[weight], bias=None if late else b, out_dtype=self.dtype)
+        return (y + b if late else y).reshape(*x.shape[:-1], -1)
 
     def store(self, x: Tensor) -> Tensor:
         """What a step's result is once written to memory: the step that emulation replaces."""

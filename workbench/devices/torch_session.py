@@ -1,6 +1,7 @@
 """torch on the CPU, where a trace is the plain call, and on CUDA, where it is a CUDA graph."""
 
 import contextlib
+import functools
 import gc
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from workbench import arrays, timing
-from workbench.devices import nvml
+from workbench.devices import cuda_graphs, nvml
 from workbench.devices.torch_ops import DTYPES
 from workbench.errors import WorkbenchError, one_line
 from workbench.session import Session
@@ -18,26 +19,36 @@ from workbench.trace import Trace
 
 
 class TorchTrace(Trace):
+    session: "TorchSession"
+
     def eager(self, inputs: Sequence[Any]) -> Any:
         with torch.no_grad():
             return self.fn(*inputs)
+
+    def evict(self) -> None:
+        if self.ballast is None:
+            self.ballast = torch.ones(self.ballast_bytes // 4, device=self.session.torch_device)
+        self.ballast.sum()  # on a CPU by every thread, so each core's own cache is emptied too
+        self.session.synchronize()
 
 
 class CudaGraphTrace(TorchTrace):
     graph: Any = None
 
     def record(self) -> None:
-        # Libraries set up their workspaces for each stream, so the warm-up uses the capture's.
         torch.cuda.set_device(self.session.device.index)  # each thread has its own current device
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        start = 0.0
+
+        def warm_up() -> None:
+            nonlocal start
             self.eager(self.inputs)
-        torch.cuda.synchronize()
-        start, graph = time.perf_counter(), torch.cuda.CUDAGraph()
+            self.wait()
+            start = time.perf_counter()
+
         try:
-            with torch.cuda.graph(graph, stream=stream):
-                super().launch()
+            graph = cuda_graphs.capture(super().launch, warm_up)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise WorkbenchError(
                 f"cannot capture a CUDA graph ({one_line(error, 200)}): the function must not wait for the GPU, "
@@ -49,14 +60,11 @@ class CudaGraphTrace(TorchTrace):
     def launch(self) -> None:
         self.graph.replay()
 
-    def device_samples_ms(self, reps: int) -> list[float]:
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(reps)]
-        for start, end in events:
-            start.record()
-            self.launch()
-            end.record()
-        self.wait()
-        return [start.elapsed_time(end) / self.calls for start, end in events]
+    def device_samples_ms(self, reps: int, cold: bool = False) -> list[float]:
+        with torch.cuda.device(self.session.device.index):
+            brackets = cuda_graphs.bracket_ms(self.launch, reps, self.evict if cold else lambda: None)
+            overhead = self.session.bracket_overhead_ms
+        return [max(ms - overhead, 0.0) / self.calls for ms in brackets]
 
     def release(self) -> None:
         self.graph = None
@@ -96,12 +104,18 @@ class TorchSession(Session):
             with contextlib.suppress(RuntimeError):  # after a device fault every CUDA call raises
                 torch.cuda.empty_cache()
 
+    @functools.cached_property
+    def bracket_overhead_ms(self) -> float:
+        return cuda_graphs.overhead_ms()
+
     def native_dtypes(self) -> tuple[str, ...]:
         """The formats that this device multiplies in."""
         if not self.cuda:
             return ("float32", "bf16")
         since = {"float32": (0, 0), "fp16": (0, 0), "tf32": (8, 0), "bf16": (8, 0), "fp8_e4m3": (8, 9)}
-        return tuple(name for name, first in since.items() if torch.cuda.get_device_capability() >= first)
+        return tuple(
+            name for name, first in since.items() if torch.cuda.get_device_capability(self.torch_device) >= first
+        )
 
     def upload(self, x: Any) -> Any:
         return _as_torch(x).detach().to(self.torch_device, copy=True)

@@ -4,7 +4,7 @@ Every query row (state, future tokens, actions, padding) goes through every step
 matter. So nothing is sliced or joined along rows, which a tiled device does badly.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,15 +73,22 @@ def context(ops: Ops, c: Config, fixed: Mapping[str, Tensor], features: Tensor, 
     return hoisted
 
 
-def denoise(ops: Ops, c: Config, fixed: Mapping[str, Tensor], hoisted: Mapping[str, Any], x: Tensor) -> list[Tensor]:
-    """Trace B: Euler steps from noise. Gives x after each."""
-    path = []
+def denoise(
+    ops: Ops,
+    c: Config,
+    fixed: Mapping[str, Tensor],
+    hoisted: Mapping[str, Any],
+    x: Tensor,
+    run_block: Callable[..., Tensor] | None = None,
+) -> list[Tensor]:
+    """Trace B: Euler steps from noise. Gives x after each. `run_block` stands in for `block`, as a compiled one."""
+    path, run_block = [], run_block or block
     for step in range(c.steps):
         y = ops.linear(x, "enc.action.W1", "enc.action.b1")
         y = ops.linear(y, "enc.action.W2a", f"enc.action.b2_step{step}", act="silu")
         z = ops.linear(y, "enc.action.W3", "enc.action.b3", gate=fixed["action_rows"], residual=hoisted["rows"])
         for i in range(c.blocks):
-            z = block(ops, c, i, step, z, hoisted.get(f"kv.{i}"), fixed.get(f"mask.{c.keys_of(i)}"))
+            z = run_block(ops, c, i, step, z, hoisted.get(f"kv.{i}"), fixed.get(f"mask.{c.keys_of(i)}"))
         y = ops.linear(z, "dit.proj_out_2.W", "dit.proj_out_2.b", norm=_learned(f"dit.out.step{step}", eps=1e-6))
         y = ops.linear(y, "enc.decoder.W1", "enc.decoder.b1", act="relu")
         x = ops.linear(y, "enc.decoder.W2", "enc.decoder.b2", gate=1 / c.steps, residual=x)

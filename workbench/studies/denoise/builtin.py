@@ -7,6 +7,7 @@ import numpy as np
 
 from workbench import arrays, hardware
 from workbench.counting import CountingOps, OpCost
+from workbench.errors import require
 from workbench.models.gr00t import network
 from workbench.ops import Plan, TensorSpec
 from workbench.session import Session
@@ -30,6 +31,7 @@ class BuiltinPort:
         self.activations = "float32" if job.policy.others == "float32" and not job.tiled else "bf16"
         self.varying, self.fixed = network.host_inputs(job.config, job.sample, job.weights.query_base(), job.tiled)
         self.traces: dict[str, Trace] = {}
+        self.facts: dict[str, Any] = {}  # more fields for the row
 
     def costs(self, stage: str = "denoise") -> list[OpCost]:
         """Each op of a stage (context, denoise or single), from running the network on shapes."""
@@ -54,12 +56,19 @@ class BuiltinPort:
             from workbench.studies.denoise.tenstorrent import TableOps
 
             return TableOps(session, self)
+        if self.job.params.kernels == "fused":
+            fused = require("workbench.devices.fused_ops", "cuda")
+            return fused.FusedOps(weights, self.activations, session.torch_device, self.plan)
         from workbench.devices.torch_ops import TorchOps
 
         return TorchOps(weights, self.activations, session.torch_device, self.plan)
 
     def stages(self, session: Session) -> Mapping[str, Trace]:
-        c, ops = self.config, self.make_ops(session)
+        c, ops, block = self.config, self.make_ops(session), None
+        if self.job.params.kernels == "compiled":
+            from workbench.studies.denoise.compiled import CompiledBlock
+
+            block = CompiledBlock()
         fixed = {name: ops.upload(values) for name, values in self.fixed.items()}
         features, state, noise = (ops.upload(self.varying[name]) for name in ("features", "state", "noise"))
 
@@ -67,13 +76,16 @@ class BuiltinPort:
             return network.context(ops, c, fixed, features, state)
 
         def denoise(hoisted: Any, noise: Any) -> Any:
-            return network.denoise(ops, c, fixed, hoisted, noise)
+            return network.denoise(ops, c, fixed, hoisted, noise, block)
 
         if self.job.params.trace_layout == "single":
             self.traces = {"single": session.capture(lambda f, s, x: denoise(context(f, s), x), features, state, noise)}
         else:
             trace_a = session.capture(context, features, state)
             self.traces = {"context": trace_a, "denoise": session.capture(lambda x: denoise(trace_a.outputs, x), noise)}
+        if self.job.params.kernels == "fused":
+            self.facts = ops.facts()
+            list(self.traces.values())[-1].warnings += ops.warnings
         return self.traces
 
     def actions(self) -> np.ndarray:

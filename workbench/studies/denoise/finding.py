@@ -5,6 +5,7 @@ from typing import Any
 from workbench.hardware import Device
 from workbench.record import Row
 from workbench.run import Run
+from workbench.studies.denoise import ladder
 from workbench.studies.denoise.job import Job
 from workbench.studies.denoise.params import Params
 from workbench.studies.denoise.streams import REFERENCE_GBS, Streams
@@ -28,9 +29,13 @@ def planned_row(job: Job, planned: Streams) -> Row:
     return dict.fromkeys(HEADLINE) | known | {"floor_ms": floor.ms, "binds": floor.binds}
 
 
+def main_row(run: Run[Params]) -> Row:
+    return next(row for row in run.rows if row["numerics"] == "native" and not row.get("rung"))
+
+
 def summary(run: Run[Params], job: Job, planned: Streams, policies: list[Row]) -> dict[str, Any]:
     return (
-        {name: run.rows[0].get(name) for name in HEADLINE}
+        {name: main_row(run).get(name) for name in HEADLINE}
         | {
             "version": job.config.version,
             "target": run.params.target,
@@ -45,9 +50,10 @@ def summary(run: Run[Params], job: Job, planned: Streams, policies: list[Row]) -
 
 
 def sentence(run: Run[Params], job: Job, planned: Streams) -> str:
-    row, device, weights = run.rows[0], run.record["device"], run.record["weights"].split()[0]
+    row, device, weights = main_row(run), run.record["device"], run.record["weights"].split()[0]
     what = "context and denoise" if run.params.trace_layout == "single" and not run.params.dry_run else "denoise"
-    subject = f"{job.config.steps}-step {what} of {job.title} ({run.record['implementation']} implementation)"
+    kernels = "" if run.params.kernels == "plain" or run.params.dry_run else f", {run.params.kernels} kernels"
+    subject = f"{job.config.steps}-step {what} of {job.title} ({run.record['implementation']} implementation{kernels})"
     floor = planned.floor(job.target.ceilings())
     plan = f"streams {_size(planned.total_bytes)}, for a predicted floor of {_ms(floor.ms)} ({floor.binds} binds)"
     if device["mode"] == "none":
@@ -62,8 +68,9 @@ def sentence(run: Run[Params], job: Job, planned: Streams) -> str:
         ]
     if row["status"] == "wrong":
         parts.append(f"Its result is wrong: {row['reason']}.")
+    parts += filter(None, [ladder.sentence(run.rows)])
     parts.append(f"Under {job.policy.name} on {job.target.name} it {plan}.")
-    if (last := run.rows[-1]).get("rel_l2") is not None:
+    if (last := [row for row in run.rows if not row.get("rung")][-1]).get("rel_l2") is not None:
         how = f"{last['policy']} emulated" if last["numerics"] == "emulated" else f"in {last['dtype']} on the device"
         parts.append(f"The actions' error against float32 is {last['rel_l2']:.2%} ({how}, {weights} weights).")
     return " ".join(parts)

@@ -12,6 +12,7 @@ from workbench.models.gr00t.weights import Weights
 from workbench.ops import Plan
 from workbench.run import Run
 from workbench.session import Session
+from workbench.studies import tt_ops_csv
 from workbench.studies.denoise.params import Params, Policy, read_policy
 from workbench.trace import Trace
 
@@ -61,6 +62,10 @@ def load_port(job: Job) -> Port:
 def prepare(run: Run[Params]) -> Job:
     """Check every input, before a device is opened or a weight is read. The job is planned for the target."""
     p = run.params
+    if p.port and (p.ladder or p.kernels != "plain"):
+        raise WorkbenchError("ladder and kernels are for the built-in model: leave them out with a port")
+    if p.ops_csv:
+        tt_ops_csv.replays(p.ops_csv, roofline.card(p.target))
     target, policy, source = roofline.card(p.target), read_policy(p.policy), _source(run)
     c, layouts = source.config, sample.LAYOUTS[source.config.version]
     layout = _choose("layout", p.layout or next(iter(layouts)), layouts)
@@ -89,9 +94,9 @@ def prepare(run: Run[Params]) -> Job:
         run.warn(f"{target.name} has no {' or '.join(sorted(lacking))}: only those bytes are counted for it")
     job = Job(p, c, Weights(source, slot, p.cache_root), observed, target, policy, target.kind == "tt")
     if not p.dry_run and not p.port:
-        # Float32 on the host, and beside it one emulated or native copy.
+        # Float32 on the host, and beside it one emulated or native copy; the ladder holds another.
         values = sum(math.prod(recipe.shape) for recipe in job.weights.recipes.values())
-        hardware.require_memory(7 * values, job.title)
+        hardware.require_memory((9 if p.ladder else 7) * values, job.title)
     return job
 
 

@@ -41,7 +41,8 @@ def payload(
         else [],
         "estimate": resolved.estimate(version) if resolved else None,
     }
-    if row := next((row for row in run.rows if row.get("median_ms") and row["status"] == "ok"), None):
+    rows = [row for row in run.rows if not row.get("rung")]
+    if row := next((row for row in rows if row.get("median_ms") and row["status"] == "ok"), None):
         stage |= {"value": row["median_ms"], "p90": row["p90_ms"], "min": row["min_ms"], "dtype": row["dtype"]}
         stage["effective_gbs"] = round(row["effective_gbs"], 1)
         # These floors are a p150's: no other device's time is divided by them.

@@ -9,7 +9,9 @@ from workbench import roofline, timing
 from workbench.errors import WorkbenchError
 from workbench.record import Row
 from workbench.run import Run
+from workbench.studies import breakdown
 from workbench.studies.denoise import streams, tables
+from workbench.studies.denoise.builtin import BuiltinPort
 from workbench.studies.denoise.job import Job, Port, load_port
 from workbench.studies.denoise.params import Params
 from workbench.trace import Trace
@@ -31,10 +33,8 @@ class Bench:
     def time(self, stages: Mapping[str, Trace]) -> timing.Timing:
         """Warm up with whole passes, then time the denoise alone."""
         p, traces = self.job.params, list(stages.values())
-        if not traces or not all(isinstance(trace, Trace) for trace in traces):
-            raise WorkbenchError("a port's stages must map names to traces from session.capture")
         return timing.time_replays(
-            stages.get("denoise", traces[-1]),
+            timed_stage(stages),
             max(p.warmup, 1),
             p.reps,
             budget_s=p.budget_s,
@@ -60,6 +60,7 @@ class Bench:
             "policy": self.job.policy.name,
             "dtype": self.streamed.dtype,
             "numerics": "native",
+            "kernels": None if self.job.params.port else self.job.params.kernels,
             **times.row(),
             "total_bytes": total,
             "flops": sum(self.streamed.flops.values()),
@@ -68,13 +69,46 @@ class Bench:
             "datasheet_floor_ms": self.streamed.floor(self.roofs[1]).ms if self.roofs[1:] else None,
             "x_floor": ms and floor and ms / floor.ms,
             "effective_gbs": ms and total / ms / 1e6,
+            **(self.port.facts if isinstance(self.port, BuiltinPort) else {}),
         }
+
+
+def timed_stage(stages: Mapping[str, Trace]) -> Trace:
+    traces = list(stages.values())
+    if not traces or not all(isinstance(trace, Trace) for trace in traces):
+        raise WorkbenchError("a port's stages must map names to traces from session.capture")
+    return stages.get("denoise", traces[-1])
+
+
+def where_time_goes(
+    run: Run[Params], job: Job, planned: Port, bench: Bench | None, stages: Mapping[str, Trace]
+) -> breakdown.Breakdown | str:
+    """From the ops CSV if there is one, or else from a profiled replay. Gives the reason where there is neither."""
+    p = run.params
+    stage, subject = ("single", "the whole head") if p.trace_layout == "single" else ("denoise", "the denoise")
+    view: breakdown.Breakdown | str
+    if p.ops_csv:
+        costs = streams.count(planned, job, stage).costs
+        view = breakdown.of_ops_csv(p.ops_csv, subject, costs, streams.op_class, job.target)
+    elif bench is None or bench.session.device.kind == "tt":
+        view = "for a Tenstorrent card, give ops_csv, the file that its profiler writes"
+    elif not (bench.session.device.kind == "cuda" if p.profile is None else p.profile):
+        view = "profile=true takes one"
+    else:
+        view = breakdown.of_trace(timed_stage(stages), subject, bench.streamed.costs, streams.op_class, bench.roofs[0])
+    run.summary["breakdown"] = None if isinstance(view, str) else view
+    run.save()
+    return view
 
 
 def open_bench(run: Run[Params], job: Job, planned: Port) -> Bench:
     p, device = run.params, run.claim()
     if p.tune and device.kind != "tt":
         raise WorkbenchError(f"tune=true needs a Tenstorrent device, and this is {device.spec}")
+    if (p.ladder or p.kernels != "plain") and device.kind == "tt":
+        raise WorkbenchError(f"ladder and kernels choose among torch's kernels, and {device.spec} runs ttnn's")
+    if p.kernels == "fused" and device.kind != "cuda":
+        raise WorkbenchError(f"kernels=fused needs an NVIDIA GPU, and this is {device.spec}")
     if hasattr(planned, "open_session"):
         session = run.adopt(planned.open_session())
     else:

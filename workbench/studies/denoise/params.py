@@ -58,7 +58,7 @@ def _version(value: Any) -> str:
 
 
 class Params(parameters.Params):
-    row_key = ("policy", "dtype", "numerics")
+    row_key = ("policy", "dtype", "numerics", "rung")
     work = ("version", "size", "layout", "trace_layout")
 
     version: Annotated[str, checked(_version)] | None
@@ -70,6 +70,10 @@ class Params(parameters.Params):
     layout: str | None
     noise_seed: pydantic.NonNegativeInt
     trace_layout: Annotated[str, one_of("per_stage", "single")]
+    kernels: Annotated[str, one_of("plain", "compiled", "fused")]
+    ladder: bool
+    profile: bool | None
+    ops_csv: ExistingPath | None
     warmup: pydantic.NonNegativeInt
     reps: pydantic.PositiveInt
     dry_run: bool

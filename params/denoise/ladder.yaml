@@ -1,0 +1,5 @@
+# Eager, graph, compiled and fused, in one run on a GPU. For FP8, add -p policy fp8.
+version: n16
+policy: bf16
+device: cuda
+ladder: true

@@ -1,0 +1,36 @@
+"""The kernels of one replay, from torch's profiler: CUPTI's on CUDA, and the outermost aten ops on a CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import profiler
+
+Span = tuple[str, float, float]  # a kernel's name, and its start and end in µs
+
+
+def spans(work: Callable[[], Any], cuda: bool) -> list[Span]:
+    """In the order that they end. CUPTI slows every later launch of the process, so profile after all timing."""
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA if cuda else profiler.ProfilerActivity.CPU]) as p:
+        work()
+        if cuda:
+            torch.cuda.synchronize()
+    if cuda:
+        events = [event for event in p.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    else:
+        events = [event for event in p.events() if event.cpu_parent is None]
+    return sorted(((e.name, e.time_range.start, e.time_range.end) for e in events), key=lambda span: span[2])
+
+
+def replay_spans(trace: Any) -> list[Span]:
+    """On CUDA, the second of two replays: the profiler sets itself up during the first."""
+    cuda = trace.session.device.kind == "cuda"
+
+    def work() -> None:
+        for _ in range(1 + cuda):
+            trace.launch()
+            trace.wait()
+
+    trace.prepare()
+    found = spans(work, cuda)
+    return found[len(found) // 2 :] if cuda else found
