@@ -34,6 +34,9 @@ def running(*command, **options):
             yield process
         finally:
             process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            process.kill()
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ def execute(notebook: Any, path: Path, given: Mapping[str, Any], kernel_name: st
         earlier = record.load(Path(str(given["resume"])).expanduser())["params"]
         given = {name: value for name, value in earlier.items() if name in declared} | given
     # Without this, the kernel would copy what is written to the terminal into the notebook.
-    options["extra_arguments"] = ["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=ERROR"]
+    options["extra_arguments"] = ["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=CRITICAL"]
     logging.getLogger("papermill").setLevel(logging.INFO if options.get("log_output") else logging.CRITICAL)
 
     executed, folder, error = _run_once(notebook, path, given, kernel_name, options)

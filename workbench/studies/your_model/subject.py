@@ -23,7 +23,7 @@ class Params(parameters.Params):
     row_key = ("variant", "tap")
     work = ("model",)
 
-    model: str
+    model: Annotated[str, pydantic.BeforeValidator(lambda spec: spec or EXAMPLE)]
     dtype: Annotated[str, checked(_dtype)]
     tolerance: pydantic.PositiveFloat
     warmup: pydantic.NonNegativeInt

@@ -1,0 +1,109 @@
+import json
+import platform
+
+import nbformat
+import pytest
+from records import run, store, timed
+from support import ROOT, chromium
+
+import workbench as wb
+from workbench import cli
+
+
+@pytest.fixture
+def outputs(tmp_path):
+    for day, ms in enumerate([10, 10.1, 15, 15], 1):
+        record = run(timed("<b>x</b>", ms), started=f"2026-01-0{day}T00:00:00+00:00", finding=f"It takes {ms} ms.")
+        store(tmp_path / f"outputs/study/{day}", record)
+    store(tmp_path / "outputs/study/1/rounds/study/5", run(timed("round", 1)))
+    private = run(
+        timed("y", 1),
+        study="other",
+        started="2026-02-01T00:00:00+00:00",
+        params={"checkpoint": "/home/alice/secret plans/v2", "sample": "data/hidden.npz"},
+        weights="checkpoint /home/alice/secret plans/v2 (fingerprint 12)",
+        warnings=["falcon is held by alice, pid 3: /opt/venv/bin/python"],
+    )
+    cell = nbformat.v4.new_code_cell("sample = 'data/hidden.npz'")
+    cell.outputs = [nbformat.v4.new_output("stream", name="stdout", text="reading ~/notes/todo on falcon.lab")]
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=[cell]), store(tmp_path / "outputs/other/6", private) / "notebook.ipynb"
+    )
+    (store(tmp_path / "outputs/study/cut", {}) / "record.json").write_text(json.dumps(run())[:50])
+    store(tmp_path / "outputs/study/odd", run({"status": "ok", "median_ms": "fast"}))
+    return tmp_path / "outputs"
+
+
+def test_load_runs(outputs):
+    with pytest.warns(UserWarning, match="skipped") as damaged:
+        frame = wb.load_runs(outputs)
+    assert sorted("cut" in str(warning.message) for warning in damaged) == [False, True]
+    assert frame.median_ms.tolist() == [10, 10.1, 15, 15, 1]
+    assert frame.groupby("study").run.count().to_dict() == {"other": 1, "study": 4}
+
+
+def test_a_run_whose_process_is_gone_counts_as_crashed(tmp_path):
+    store(tmp_path / "a", run(timed("x", 1), status="running", environment={"host": platform.node(), "pid": 2**22 + 1}))
+    assert wb.load_runs(tmp_path).run_status.tolist() == ["crashed"]
+
+
+def test_the_site_in_a_browser(outputs, tmp_path, capsys):
+    from playwright.sync_api import sync_playwright
+
+    assert cli.main(["site", str(outputs), "--out", str(tmp_path / "site")]) == 0
+    assert "cut/record.json" in capsys.readouterr().err
+    requests = []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium()).new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((tmp_path / "site/index.html").as_uri())
+        assert (page.locator("tbody tr:visible").count(), page.locator("circle.regression").count()) == (5, 1)
+        page.fill("#filter", "study REGRESSION")
+        assert "<b>x</b> takes 1.49× the time" in page.locator("tbody tr:visible").inner_text()
+        page.locator("tbody tr:visible a").click()
+        assert page.locator(".finding").inner_text() == "It takes 15 ms."
+    assert all(url.startswith(("file:", "data:")) for url in requests)
+
+
+def test_an_anonymous_site_replaces_an_open_one(outputs, tmp_path):
+    def text(*flags):
+        assert cli.main(["site", str(outputs), "--out", str(tmp_path / "site"), *flags]) == 0
+        return "".join(path.read_text() for path in (tmp_path / "site").rglob("*.html"))
+
+    secrets = ["alice", "falcon", "plans", "hidden.npz", "/opt/venv", "notes/todo"]
+    public, anonymous = text(), text("--anonymous")
+    assert [word for word in secrets if word in public] == secrets
+    assert [word for word in secrets if word in anonymous] == []
+    assert "It takes 15 ms." in anonymous
+
+
+def test_the_site_never_replaces_other_files(outputs, capsys):
+    assert cli.main(["site", str(outputs), "--out", str(outputs)]) == 1
+    assert "holds other files" in capsys.readouterr().err
+
+
+def test_init_keeps_what_is_there(tmp_path, capsys):
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "notebooks/denoise.ipynb").write_text("mine")
+    assert cli.main(["init", str(tmp_path)]) == 0
+    assert (tmp_path / "notebooks/denoise.ipynb").read_text() == "mine"
+    assert "kept your" in capsys.readouterr().out
+    for name in ("notebooks/compare.ipynb", "params/policies/bf16.yaml"):
+        assert (tmp_path / name).read_bytes() == (ROOT / name).read_bytes()
+
+
+def test_doctor_names_clashes_broken_imports_and_lock_holders(tmp_path, monkeypatch, capsys):
+    from workbench import lock
+    from workbench.commands import doctor
+
+    for name in doctor.CUDA_BUILD:
+        (tmp_path / f"{name}.py").write_text("raise OSError('no libfoo')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("TT_METAL_WATCHER", "1")
+    with wb.open_session("cpu"):
+        assert cli.main(["doctor"]) == 0
+        holder = lock.holder(lock.path_of("cpu"))
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in (f"cpu is held by {holder}", "TT_METAL_WATCHER is set", "no libfoo"))
+    both = {"numpy": "2.1", "ttnn": "1", "onnxruntime": "1", "onnxruntime-gpu": "1"}
+    assert [line.split()[0] for line in doctor.clashes(both)][:2] == ["onnxruntime", "ttnn"]

@@ -1,0 +1,111 @@
+import copy
+
+import pytest
+import torch
+from support import papermill
+from torch import nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+import workbench as wb
+from workbench import localise
+from workbench.studies.your_model import Subject, example, hooks
+
+
+class Language(nn.Module):
+    def __init__(self, tied):
+        super().__init__()
+        self.embed, self.head, self.unused = nn.Embedding(100, 16), nn.Linear(16, 100, bias=False), nn.Linear(9, 9)
+        if tied:
+            self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        x = self.embed(tokens)[None, None]
+        return self.head(functional.scaled_dot_product_attention(x, x, x))
+
+
+class Branching(Language):
+    def forward(self, tokens):
+        return super().forward(tokens) if tokens.sum() else None
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.act = nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True)
+        self.skip = 1.0
+
+    def forward(self, x):
+        return self.act(self.act(self.norm(self.conv(x))) + self.skip * x)
+
+
+def resnet():
+    return nn.Sequential(Residual(), Residual(), Residual()), (torch.randn(2, 8, 24, 24),)
+
+
+@pytest.mark.parametrize("factory", [example.factory, resnet, lambda: (Language(True), (torch.arange(5),))])
+def test_count_agrees_with_torch_and_changes_nothing(factory):
+    module, inputs = factory()
+    before = copy.deepcopy(module.state_dict())
+    counted = wb.count(module, *inputs)
+    with FlopCounterMode(display=False) as counter:
+        copy.deepcopy(module).to("meta")(*(x.to("meta") for x in inputs))
+    assert (counted.flops, counted.ran) == (counter.get_total_flops(), False)
+    assert all(torch.equal(before[name], value) for name, value in module.state_dict().items())
+
+
+def test_tied_weights_count_once_and_a_lookup_only_its_rows():
+    tokens = torch.arange(5)
+    assert wb.count(Language(tied=True), tokens).total_bytes == 100 * 16 * 4
+    assert wb.count(Language(tied=False), tokens).total_bytes == (100 + 5) * 16 * 4
+    assert wb.count(Language(tied=True), tokens).parameter_bytes == (100 * 16 + 90) * 4
+
+
+def test_a_module_that_branches_on_values_is_run():
+    plain, branching = (wb.count(kind(True), torch.arange(5)) for kind in (Language, Branching))
+    assert (branching.ran, branching.flops, branching.total_bytes) == (True, plain.flops, plain.total_bytes)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "float32"])
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        (lambda m: None, None),
+        (lambda m: m[1].conv.weight.copy_(m[1].conv.weight.transpose(0, 1).clone()), "1.conv"),
+        (lambda m: m[0].norm.running_var.mul_(2), "0.norm"),
+        (lambda m: setattr(m[2], "skip", 0.5), "2.act (input) #2"),
+    ],
+)
+def test_the_first_bad_module_is_named(fault, named, dtype):
+    torch.manual_seed(0)
+    given = Subject("", "float32", *resnet(), {})
+    tested = given.cast("port", dtype, "cpu")
+    with torch.no_grad():
+        fault(tested.module)
+    rows = hooks.rows(given.cast("float32", "float32", "cpu"), tested)
+    assert localise.first_bad(rows) == named
+    assert sum(row["status"] != "ok" for row in rows) == bool(named)  # what follows only inherits it
+
+
+CANCELS = """
+import torch
+class Offset(torch.nn.Module):
+    def forward(self, x):
+        return (x + 100) - 100
+def make():
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32), Offset(), torch.nn.Linear(32, 32))
+    return model, {"input": torch.randn(8, 32)}
+"""
+
+
+def test_the_notebook_gives_all_three_answers(tmp_path):
+    (tmp_path / "mine.py").write_text(CANCELS)
+    result = papermill("your_model", tmp_path, {"PYTHONPATH": str(tmp_path)}, model="mine:make", device="cpu", reps=5)
+    summary = result.record["summary"]
+    assert (summary["first_bad_tap"], summary["flops"], summary["total_bytes"]) == (
+        "1",
+        2 * 2 * 8 * 32 * 32,
+        2 * 33 * 32 * 2,
+    )
+    assert summary["x_floor"] == pytest.approx(summary["median_ms"] / summary["floor_ms"])
+    assert (result.record["implementation"], result.record["status"]) == ("mine:make", "failed")
