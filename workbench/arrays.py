@@ -1,5 +1,7 @@
 """Tensors of any framework as numpy arrays, without importing a framework."""
 
+import copy
+import dataclasses
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,23 +24,45 @@ def to_numpy(x: Any) -> np.ndarray:
         if x.dtype in (ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b):
             x = ttnn.to_dtype(x, ttnn.float32)
         return np.array(ttnn.to_layout(x, ttnn.ROW_MAJOR_LAYOUT).to_numpy())
+    if str(getattr(x, "dtype", "")).startswith("key<"):  # JAX's random keys
+        x = sys.modules["jax"].random.key_data(x)
     array = np.asarray(x.numpy() if type(x).__name__ == "OrtValue" else x)
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
-def map_tensors(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply `fn` to each tensor in nested tuples, lists and mappings; other values pass through."""
+def _children(tree: Any) -> dict[Any, Any] | None:
     if is_tensor(tree):
-        return fn(tree)
+        return None
     if isinstance(tree, Mapping):
-        return {key: map_tensors(fn, value) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        items = [map_tensors(fn, value) for value in tree]
-        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    return tree
+        return dict(tree.items())
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return dict(enumerate(tree)) if isinstance(tree, list | tuple) else None
+
+
+def leaves(tree: Any, path: str = "") -> dict[str, Any]:
+    """What nested tuples, lists, mappings and dataclasses hold, by path."""
+    children = _children(tree)
+    if children is None:
+        return {path: tree}
+    return {at: leaf for key, child in children.items() for at, leaf in leaves(child, f"{path}[{key!r}]").items()}
 
 
 def tensors(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_tensors(found.append, tree)
-    return found
+    return [leaf for leaf in leaves(tree).values() if is_tensor(leaf)]
+
+
+def map_tensors(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `fn` to each tensor, in the order of `tensors`; other values pass through."""
+    children = _children(tree)
+    if children is None:
+        return fn(tree) if is_tensor(tree) else tree
+    mapped = {key: map_tensors(fn, child) for key, child in children.items()}
+    if isinstance(tree, Mapping):
+        return mapped
+    if isinstance(tree, list | tuple):
+        return getattr(tree, "_make", type(tree))(list(mapped.values()))
+    tree = copy.copy(tree)
+    for name, value in mapped.items():
+        object.__setattr__(tree, name, value)  # it may be frozen
+    return tree

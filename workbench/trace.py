@@ -22,7 +22,7 @@ class Trace:
             raise WorkbenchError(f"calls={calls}: a trace holds at least one call")
         self.session, self.fn, self.calls, self.released = session, fn, calls, False
         self.inputs: tuple[Any, ...] = arrays.map_tensors(session.upload, tuple(inputs))
-        self.shapes = [tuple(x.shape) for x in arrays.tensors(tuple(inputs))]
+        self.signature = {path: _signature(leaf) for path, leaf in arrays.leaves(tuple(inputs)).items()}
         self.outputs: Any = None
         self.first_call_ms: float | None = None
         self.compile_ms: float | None = None
@@ -66,13 +66,14 @@ class Trace:
 
     def load(self, inputs: Sequence[Any]) -> None:
         """Write new inputs into the trace's own buffers."""
-        new = arrays.tensors(tuple(inputs))
-        if (given := [tuple(x.shape) for x in new]) != self.shapes:
-            raise WorkbenchError(f"the trace was captured for inputs of shapes {self.shapes}, not {given}")
-        for value, captured in zip(inputs, self.inputs, strict=False):
-            if isinstance(value, int | float | str) and value != captured:
-                raise WorkbenchError(f"the trace holds {captured!r} as a constant, not {value!r}: pass a tensor")
-        source = iter(new)
+        new = arrays.leaves(tuple(inputs))
+        for path in self.signature | new:
+            held, given = self.signature.get(path, "nothing"), _signature(new[path]) if path in new else "nothing"
+            if held != given:
+                raise WorkbenchError(
+                    f"shapes and constants are fixed: {held} was captured as inputs{path}, not {given}"
+                )
+        source = (new[path] for path, leaf in arrays.leaves(self.inputs).items() if arrays.is_tensor(leaf))
         self.inputs = arrays.map_tensors(lambda buffer: self.session.write(buffer, next(source)), self.inputs)
 
     def replay(self, *inputs: Any) -> Any:
@@ -132,17 +133,26 @@ def _same(a: np.ndarray, b: np.ndarray) -> bool:
     return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
 
 
+def _is_float(x: Any) -> bool:
+    return "float" in str(x.dtype).lower()
+
+
+def _signature(leaf: Any) -> str:
+    """What cannot change between replays: a tensor's shape and kind, and anything else whole."""
+    if arrays.is_tensor(leaf):
+        return f"a tensor of {'floats' if _is_float(leaf) else 'non-floats'} of shape {tuple(leaf.shape)}"
+    return f"the constant {leaf!r}" if isinstance(leaf, int | float | str | None) else f"the object at {id(leaf):#x}"
+
+
 def _vary(inputs: Sequence[Any]) -> Sequence[Any]:
     """Other inputs that stay valid: floats shrink at random; lacking floats, values change place."""
-    rng = np.random.default_rng(0)
-    host = arrays.map_tensors(arrays.to_numpy, tuple(inputs))
-    if not any(x.dtype.kind == "f" for x in arrays.tensors(host)):
-        return arrays.map_tensors(lambda x: np.roll(x, 1), host)
+    rng, has_floats = np.random.default_rng(0), any(map(_is_float, arrays.tensors(tuple(inputs))))
 
-    def shrink(x: np.ndarray) -> np.ndarray:
-        if x.dtype.kind != "f":
-            return x
+    def vary(tensor: Any) -> Any:
+        if not _is_float(tensor):
+            return tensor if has_floats or not tuple(tensor.shape) else np.roll(arrays.to_numpy(tensor), 1)
+        x = arrays.to_numpy(tensor)
         factor = 0.5 + 0.5 * rng.random(x.shape, np.float32)
         return np.asarray(x * factor if x.any() else factor, x.dtype)
 
-    return arrays.map_tensors(shrink, host)
+    return arrays.map_tensors(vary, tuple(inputs))

@@ -108,7 +108,8 @@ class JaxSession(Session):
         return jax.device_put(x, self.jax_device)
 
     def write(self, buffer: Any, x: Any) -> Any:
-        return self.upload((x if isinstance(x, jax.Array) else arrays.to_numpy(x)).astype(buffer.dtype))
+        x = x if isinstance(x, jax.Array) else arrays.to_numpy(x)
+        return self.upload(x if x.dtype == buffer.dtype else x.astype(buffer.dtype))
 
     def synchronize(self, outputs: Any = None) -> None:
         jax.block_until_ready(jax.live_arrays() if outputs is None else outputs)
