@@ -71,3 +71,11 @@ def test_the_pcc_of_a_constant_is_undefined():
 
 def test_takes_torch_tensors():
     assert wb.check_close(torch.tensor(X, requires_grad=True).bfloat16(), X.tolist()).passed
+
+
+def test_imaginary_parts_and_overflow_are_not_lost():
+    assert not wb.check_close(X + 1j * NOISE, X - 1j * NOISE).passed
+    with np.errstate(all="ignore"):
+        assert not wb.check_close(np.full(4, 1e200), np.full(4, -1e200)).passed
+    with pytest.raises(wb.WorkbenchError, match="not a dict"):
+        wb.check_close({"y": X}, {"y": X})

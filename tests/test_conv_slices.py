@@ -141,9 +141,9 @@ def test_a_port_whose_baseline_crashes_and_whose_result_is_wrong(tmp_path):
 
 
 def test_the_mock_agrees_with_the_golden(tmp_path):
-    """Four shapes with every kind of refusal; benchmarks/targets.py compares all 17."""
+    """Four shapes, with five kinds of refusal among them."""
     needs_ttnn()
-    result = papermill("conv_slices", tmp_path, device="tt-mock", only="dl5,dl1,z0,pr3")
+    result = papermill("conv_slices", tmp_path, device="tt-mock", only="dl5,z0,ex3,pr3")
     golden = {(row["shape"], row["config"]): row for row in csv.DictReader((GOLDENS / "conv_mock_p150.csv").open())}
     assert (result.code, len(result.record["rows"])) == (0, 4 * 34)
     for row in result.record["rows"]:

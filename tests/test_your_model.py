@@ -109,3 +109,17 @@ def test_the_notebook_gives_all_three_answers(tmp_path):
     )
     assert summary["x_floor"] == pytest.approx(summary["median_ms"] / summary["floor_ms"])
     assert (result.record["implementation"], result.record["status"]) == ("mine:make", "failed")
+
+
+def test_plain_attributes_and_torchscript_are_counted():
+    class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = torch.ones(8, 8)
+
+        def forward(self, x):
+            return x @ self.w
+
+    for module in (Plain(), torch.jit.script(nn.Linear(8, 8, bias=False))):
+        counted = wb.count(module, torch.ones(2, 8))
+        assert (counted.total_bytes, counted.flops) == (256, 256)

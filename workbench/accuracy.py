@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench import arrays
+from workbench.errors import WorkbenchError
 
 TOLERANCE = 0.03  # relative L2 error; a bfp8_b matmul gives about 0.01
 SLICE_FACTOR = 8  # the worst row or channel may be this much worse than the whole
@@ -39,7 +40,7 @@ class Check:
 
 def check_close(actual: Any, reference: Any, tolerance: float = TOLERANCE) -> Check:
     """Judge shape, finiteness, relative L2 error, the worst row and the worst channel (the last axis)."""
-    a, b = arrays.to_numpy(actual), arrays.to_numpy(reference)
+    a, b = _numbers(actual), _numbers(reference)
     if a.shape != b.shape:
         return Check(False, f"shape {a.shape} differs from the reference's {b.shape}")
     if a.size == 0:
@@ -57,15 +58,25 @@ def check_close(actual: Any, reference: Any, tolerance: float = TOLERANCE) -> Ch
     channel, channel_error = _worst_slice(error.T, b.T)
 
     reason, limit = "", tolerance * SLICE_FACTOR
-    if rel_l2 > tolerance:
+    if not rel_l2 <= tolerance:
         reason = f"relative L2 error {rel_l2:.3g} is over {tolerance:.3g}"
-    elif row_error > limit:
+    elif not row_error <= limit:
         reason = f"row {row} has a relative error of {row_error:.3g}, over {limit:.3g}"
-    elif channel_error > limit:
+    elif not channel_error <= limit:
         reason = f"channel {channel} has a relative error of {channel_error:.3g}, over {limit:.3g}"
     cosine = _cosine(a, b) if norm_a and norm_b else None
     pcc = _cosine(a - a.mean(), b - b.mean()) if np.ptp(a) and np.ptp(b) else None
     return Check(not reason, reason, pcc, cosine, float(np.abs(error).max()), rel_l2, row_error, channel_error)
+
+
+def _numbers(x: Any) -> np.ndarray:
+    try:
+        values = arrays.to_numpy(x)
+    except (ValueError, TypeError, RuntimeError):
+        values = np.array(None)
+    if values.dtype.kind not in "biufc":
+        raise WorkbenchError(f"check_close takes one tensor a side, not a {type(x).__name__}: call it for each output")
+    return np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values
 
 
 def _cosine(a: np.ndarray, b: np.ndarray) -> float:

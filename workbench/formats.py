@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
+from workbench import arrays
 from workbench.errors import WorkbenchError, nearest
 
 TILE = 32
@@ -40,7 +41,7 @@ ALIASES = {
 
 
 def canonical(dtype: str) -> str:
-    name = str(dtype).strip().lower()
+    name = str(dtype).strip().lower().rpartition(".")[2]  # torch.bfloat16 and ttnn.bfloat8_b too
     name = ALIASES.get(name, name)
     if name not in STORAGE:
         raise WorkbenchError(f"unknown number format {dtype!r}: {nearest(dtype, STORAGE)}")
@@ -70,7 +71,7 @@ def round_to(array: ArrayLike, dtype: str) -> np.ndarray:
     fp8_e4m3 and nvfp4 saturate and have no per-tensor scale here; `round_scaled` adds one.
     """
     rounder = _ROUNDERS[canonical(dtype)]
-    values = np.asarray(array, dtype=np.float32)
+    values = np.asarray(arrays.to_numpy(array), dtype=np.float32)
     if values.size == 0:
         return values.copy()
     rows = values.reshape(-1, values.shape[-1] if values.ndim else 1)
@@ -98,7 +99,7 @@ def round_to(array: ArrayLike, dtype: str) -> np.ndarray:
 
 def round_scaled(array: ArrayLike, dtype: str) -> np.ndarray:
     """`round_to`, after a per-tensor scale that maps the largest value to the top of fp8_e4m3's or nvfp4's range."""
-    values = np.asarray(array, dtype=np.float32)
+    values = np.asarray(arrays.to_numpy(array), dtype=np.float32)
     top = {"fp8_e4m3": FP8_MAX, "nvfp4": FP8_MAX * FP4_MAX}.get(canonical(dtype))
     if top is None:
         return round_to(values, dtype)

@@ -48,6 +48,8 @@ class Device:
 
 def parse(spec: object) -> str:
     name = str(spec).strip().lower().replace("_", "-")
+    if name.startswith("gpu"):
+        raise WorkbenchError(f"unknown device {spec!r}: did you mean {name.replace('gpu', 'cuda')}?")
     if not re.fullmatch(r"auto|cpu|tt-mock|(cuda|tt)(:[0-9]{1,3})?", name):
         raise WorkbenchError(
             f"unknown device {spec!r}: {nearest(spec, 'auto cpu cuda cuda:1 tt tt:1 tt-mock'.split())}"

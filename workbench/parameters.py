@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
 
@@ -63,9 +63,11 @@ def _existing(path: Path) -> Path:
     return path
 
 
-# Annotated[list[int], LIST, UNIQUE] takes 2, "1,2,3", "1 2 3" and [1, 2], and drops repeats.
+# ListOf[int] takes 2, "1,2,3", "1 2 3" and [1, 2], and drops repeats.
 LIST = pydantic.BeforeValidator(split)
 UNIQUE = pydantic.AfterValidator(lambda items: list(dict.fromkeys(items)))
+T = TypeVar("T")
+ListOf = Annotated[list[T], LIST, UNIQUE]
 AnyPath = Annotated[Path, pydantic.BeforeValidator(find)]
 ExistingPath = Annotated[AnyPath, pydantic.AfterValidator(_existing)]
 Format = Annotated[str, checked(formats.canonical)]

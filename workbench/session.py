@@ -1,6 +1,7 @@
 """A locked, open device. Each back end in `devices/` subclasses `Session`."""
 
 import atexit
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,12 +17,13 @@ if TYPE_CHECKING:
     from workbench.roofline import Ceilings
 
 # framework: (its session class, the kinds of device that it can use). The extra has the framework's name.
-BACKENDS = {
+BACKENDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "torch": ("workbench.devices.torch_session:TorchSession", ("cuda", "cpu")),
     "jax": ("workbench.devices.jax_session:JaxSession", ("cuda", "cpu")),
     "ttnn": ("workbench.devices.ttnn_session:TtnnSession", ("tt",)),
     "onnxruntime": ("workbench.devices.ort_session:OrtSession", ("cuda", "cpu")),
 }
+TT_OPTIONS = ("target", "trace_region_mb", "l1_small_size")
 
 open_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -141,9 +143,19 @@ def open_session(device: str = "auto", framework: str | None = None, **options: 
         for earlier in list(open_sessions):
             if (earlier.framework, earlier.device.spec) == (framework, found.spec) and not earlier.in_with:
                 earlier.close()
+    known = inspect.signature(session_class.open).parameters
+    if device == "auto" and found.kind != "tt":  # a script for any host may give Tenstorrent's options
+        options = {name: value for name, value in options.items() if name not in TT_OPTIONS}
+    if unknown := [name for name in options if name not in known]:
+        raise WorkbenchError(f"a {framework} session has no option {unknown[0]}")
     opened = session_class(found, **options)
     Session.latest_device = opened.device
     return opened
+
+
+def register_backend(framework: str, session_class: str, kinds: Sequence[str]) -> None:
+    """Make `open_session(framework=...)` use the class `package.module:Name`, on those kinds of device."""
+    BACKENDS[framework] = (session_class, tuple(kinds))
 
 
 def _session_class(framework: str) -> type[Session]:

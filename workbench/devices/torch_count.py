@@ -1,6 +1,7 @@
 """Bytes and FLOPs of any torch module, from a pass over shapes on the meta device."""
 
 import collections
+import copy
 import dataclasses
 import itertools
 import math
@@ -11,6 +12,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
+
+from workbench.errors import WorkbenchError
 
 aten = torch.ops.aten
 
@@ -24,7 +27,7 @@ class Count:
     parameter_bytes: int  # every parameter and buffer, used or not
     bytes_by_module: dict[str, int]  # by the top-level child; "" is the module's own
     flops_by_op: dict[str, int]
-    ran: bool = False  # it branches on values, so it had to be run for real
+    ran: bool = False  # it branches on values or is TorchScript, so a copy had to be run
 
 
 class _Reads(TorchDispatchMode):
@@ -54,24 +57,41 @@ class _Reads(TorchDispatchMode):
 
 def count(module: torch.nn.Module, *inputs: Any, **named_inputs: Any) -> Count:
     """Count one call of `module`, which is left as it is. FLOPs are those of torch's own counter."""
+    if any(hasattr(part, "_packed_params") for part in module.modules()):
+        raise WorkbenchError("cannot count a module with packed, quantised weights: count its float original")
     try:
         return _count(module, inputs, named_inputs, real=False)
     except (RuntimeError, NotImplementedError):
         return _count(module, inputs, named_inputs, real=True)
 
 
+def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters, buffers, and tensors that are plain attributes. A tied one appears once."""
+    plain = [
+        (f"{path}.{name}".lstrip("."), value)
+        for path, part in module.named_modules()
+        for name, value in vars(part).items()
+        if isinstance(value, torch.Tensor)
+    ]
+    return dict(itertools.chain(module.named_parameters(), module.named_buffers(), plain))
+
+
 def _count(module: torch.nn.Module, inputs: Any, named_inputs: Any, real: bool) -> Count:
     def stand_in(x: torch.Tensor) -> torch.Tensor:
         return x.detach().clone() if real else torch.empty_like(x, device="meta")
 
-    # Tied weights appear here once, and functional_call keeps them tied.
-    weights = {name: stand_in(x) for name, x in itertools.chain(module.named_parameters(), module.named_buffers())}
+    if real:
+        module = copy.deepcopy(module)
+    weights = {name: x if real else stand_in(x) for name, x in _weights(module).items()}
     inputs, named_inputs = pytree.tree_map_only(torch.Tensor, stand_in, (inputs, named_inputs))
     counter = FlopCounterMode(
         display=False, custom_mapping={aten._scaled_dot_product_flash_attention_for_cpu: _attention}
     )
     with torch.no_grad(), torch.device("cpu" if real else "meta"), counter, _Reads(weights) as reads:
-        torch.func.functional_call(module, weights, inputs, named_inputs)
+        if real:
+            module(*inputs, **named_inputs)
+        else:
+            torch.func.functional_call(module, weights, inputs, named_inputs)
     by_module: collections.Counter[str] = collections.Counter()
     for name, nbytes in reads.nbytes.items():
         by_module[name.partition(".")[0] if "." in name else ""] += min(nbytes, weights[name].nbytes)
