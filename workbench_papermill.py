@@ -13,7 +13,7 @@ from typing import Any
 PAIRS = ("-p", "--parameters", "-r", "--parameters_raw")
 VALUED = """-f --parameters_file -y --parameters_yaml -b --parameters_base64 --engine --autosave-cell-every -k --kernel
 -l --language --cwd --stdout-file --stderr-file --log-level --start-timeout --start_timeout --execution-timeout"""
-HANDS_OFF = {"-", "--help-notebook", "--prepare-only", "-h", "--help", "--version"}
+HANDS_OFF = {"-", "--help-notebook", "--prepare-only", "-h", "--help"}
 
 
 def rewrite(words: list[str]) -> list[str] | None:
@@ -33,6 +33,8 @@ def rewrite(words: list[str]) -> list[str] | None:
             return None
     except (IndexError, OSError, ValueError, KeyError, TypeError):
         return None
+    if "--version" in words[:-1]:  # papermill's own flag: it would print its version, and exit 0
+        sys.exit("error: papermill takes -p version VALUE; --version VALUE is for workbench run")
     quiet = ["--log-level", "ERROR", "--no-progress-bar"] if "--log-output" not in words else []
     # The run folder gets the notebook, and the engine ends the process before papermill would write it.
     return [*quiet, *words, *([os.devnull] if len(paths) == 1 and at == len(words) else [])]
@@ -62,7 +64,7 @@ def _install() -> type:
         def execute_notebook(cls, nb: Any, kernel_name: str, **options: Any) -> Any:
             if "workbench" not in nb.metadata or (command and words is None):
                 return super().execute_notebook(nb, kernel_name, **options)
-            from workbench import engine
+            from workbench.jupyter import engine
 
             discard = words is not None and words[-1] == os.devnull
             options |= {"output_path": None} if discard else {}

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from workbench import files, hardware, kernel, lock, ports, progress, record, session
+from workbench import files, hardware, lock, ports, progress, record, session
 from workbench.errors import WorkbenchError, nearest, one_line
+from workbench.jupyter import kernel
 from workbench.parameters import Params
 from workbench.record import Row
 
@@ -42,7 +43,9 @@ class Run(Generic[P]):
             "started": now.isoformat(timespec="milliseconds"),
             "status": "running",
             "finding": None,
-            "params": params.model_dump(mode="json", by_alias=True),
+            "params": params.model_dump(
+                mode="json", by_alias=True, exclude=Params.model_fields.keys() - params.model_fields_set
+            ),
             "device": {"kind": None, "name": None, "mode": "none", "facts": {}},
             "implementation": implementation,
             "weights": "synthetic",

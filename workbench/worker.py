@@ -15,8 +15,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from workbench import arrays, hardware, kernel, lock, record, session
+from workbench import arrays, hardware, lock, record, session
 from workbench.errors import WorkbenchError, WrongReplay, one_line
+from workbench.jupyter import kernel
 
 
 class WorkerFailed(Exception):

@@ -26,7 +26,7 @@ def main(words: Sequence[str]) -> int:
     given = parse_flags(words[1:])
     if is_suite or "on" in given:
         return _run_on_hosts(words[0], is_suite, given)
-    from workbench import engine
+    from workbench.jupyter import engine
 
     engine.run_notebook(find_notebook(words[0]), given)
     return 0

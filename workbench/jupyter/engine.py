@@ -17,8 +17,9 @@ from nbclient.exceptions import DeadKernelError
 from papermill.engines import NBClientEngine
 from papermill.parameterize import parameterize_notebook
 
-from workbench import kernel, parameters, progress, record, report
+from workbench import parameters, progress, record, report
 from workbench.errors import WorkbenchError, one_line
+from workbench.jupyter import kernel
 
 GRACE_S = 5
 

@@ -68,7 +68,7 @@ class Watcher:
     """Gives the device back when a headless cell fails, or any cell is interrupted. A typo costs nothing."""
 
     def __init__(self) -> None:
-        from workbench.transcript import Transcript
+        from workbench.jupyter.transcript import Transcript
 
         self.transcript = None if headless() else Transcript(shell())
         shell().events.register("post_run_cell", self.after_cell)
