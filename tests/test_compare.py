@@ -67,6 +67,7 @@ def test_what_is_not_comparable_says_why(row, changes, reason):
         (run(timed("x", 5, rel_l2=0.02)), 0, "rel_l2 0.01 to 0.02"),
         (run(timed("x", 20)), 1, "slower (provisional)"),
         (run(timed("x", 5, status="wrong")), 1, "newly wrong"),
+        (run(status="failed", device={"kind": None, "mode": "none"}, work={"size": "tiny"}), 1, "B failed"),
         (run(status="crashed"), 1, "B crashed without this row"),
     ],
 )
@@ -115,3 +116,9 @@ def test_rounds_are_fresh_processes_and_feed_the_notebook(tmp_path):
     result = papermill("compare", tmp_path / "runs", fail_on_regression="yes")
     assert "it is slower" in result.error
     assert [(r["verdict"], r["provisional"]) for r in result.record["rows"]] == [("slower", False)]
+
+
+@pytest.mark.parametrize(("changed", "verdicts"), [("dtype", ["faster"]), ("batch", ["not comparable"] * 2)])
+def test_a_change_of_precision_is_compared(changed, verdicts):
+    a, b = (run(timed("x", ms) | {changed: value}, row_key=["name", changed]) for ms, value in ((10, "a"), (5, "b")))
+    assert [found.verdict for found in compare.compare(a, b)] == verdicts

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
 from workbench import localise
-from workbench.studies.your_model import Subject, example, hooks
+from workbench.studies.your_model import Subject, example, hooks, measure
 
 
 class Language(nn.Module):
@@ -123,3 +124,29 @@ def test_plain_attributes_and_torchscript_are_counted():
     for module in (Plain(), torch.jit.script(nn.Linear(8, 8, bias=False))):
         counted = wb.count(module, torch.ones(2, 8))
         assert (counted.total_bytes, counted.flops) == (256, 256)
+
+
+@dataclasses.dataclass
+class Output:
+    y: torch.Tensor
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale, noise=0):
+        super().__init__()
+        self.scale, self.noise = scale, noise
+
+    def forward(self, x):
+        return Output(self.scale * x + self.noise * torch.randn_like(x))
+
+
+def test_dataclasses_labels_and_noise():
+    sound, wrong, noisy = (
+        Subject("", "float32", m, (torch.randn(4, 32),), {}) for m in (Scaled(1), Scaled(-5), Scaled(1, 1))
+    )
+    assert localise.first_bad(hooks.rows(sound, dataclasses.replace(wrong, args=sound.args))) == hooks.ROOT
+    with pytest.raises(wb.WorkbenchError, match="make its noise"):
+        hooks.rows(noisy, noisy)
+    labels = torch.arange(9).numpy()
+    assert measure.judge([labels + 1], [labels], 0.1)["status"] == "wrong"
+    assert "status" not in measure.judge([labels], [labels], 0.1)

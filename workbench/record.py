@@ -127,6 +127,8 @@ def load(path: Path) -> Record:
     try:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
+        if path.is_file() and path.suffix != ".json":
+            raise WorkbenchError(f"{path} is not a run: give its folder, or its record.json") from None
         raise WorkbenchError(
             f"cannot read {path}: {one_line(getattr(error, 'strerror', None) or str(error))}"
         ) from None

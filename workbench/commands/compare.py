@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,6 +34,8 @@ def main(words: Sequence[str]) -> int:
             compare.sentence(a, b, verdicts),
             sep="\n",
         )
+    if args.fail_on_regression and not any(verdict.ratio for verdict in verdicts):
+        print("warning: no time was compared", file=sys.stderr)
     return int(args.fail_on_regression and any(verdict.regression for verdict in verdicts))
 
 

@@ -92,9 +92,12 @@ def _count(module: torch.nn.Module, inputs: Any, named_inputs: Any, real: bool) 
             module(*inputs, **named_inputs)
         else:
             torch.func.functional_call(module, weights, inputs, named_inputs)
-    by_module: collections.Counter[str] = collections.Counter()
-    for name, nbytes in reads.nbytes.items():
-        by_module[name.partition(".")[0] if "." in name else ""] += min(nbytes, weights[name].nbytes)
+    for depth in (1, 2):  # a wrapper with one child says nothing
+        by_module: collections.Counter[str] = collections.Counter()
+        for name, nbytes in reads.nbytes.items():
+            by_module[".".join(name.split(".")[:-1][:depth])] += min(nbytes, weights[name].nbytes)
+        if len(by_module) > 1:
+            break
     by_op = {str(op).removeprefix("aten."): n for op, n in counter.get_flop_counts().get("Global", {}).items()}
     held = sum(tensor.nbytes for tensor in weights.values())
     return Count(by_module.total(), counter.get_total_flops(), held, dict(by_module), by_op, real)

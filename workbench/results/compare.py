@@ -12,6 +12,7 @@ from workbench.record import Record, Row
 
 MIN_EFFECT = 0.05
 MIN_PROCESSES = 3
+PRECISION = ("policy", "dtype", "variant")
 ACCURACY = ("rel_l2", "cosine", "pcc", "cos_vs_fp32_ref", "maxdiff_vs_ref", "rel_max_diff", "token_flips")
 
 
@@ -36,7 +37,7 @@ class Verdict:
 
 def read(path: Path) -> Record:
     """A run folder, a record.json, or the JSON of the original denoise benchmark."""
-    if path.is_file() and path.stat().st_size < files.MAX_TEXT_BYTES:
+    if path.suffix == ".json" and path.is_file() and path.stat().st_size < files.MAX_TEXT_BYTES:
         data = files.read_data(path, dict[str, Any])
         if "stages" in data and data.get("schema") != record.SCHEMA:
             try:
@@ -83,7 +84,7 @@ def identity(run: Record) -> dict[str, Any]:
         "study": run["study"],
         "device kind": device.get("kind"),
         "device": device.get("name"),
-        "device mode": device.get("mode"),
+        "device mode": device.get("kind") and device.get("mode"),  # a run may fail before it has a device
         "implementation": run["implementation"] and run["implementation"].partition("@")[0],
         "model weights": weights and weights.rpartition("(")[2].rstrip(")"),  # a checkpoint's fingerprint, not its path
     } | {name if name in ("size", "model") else f"model ({name})": str(value) for name, value in run["work"].items()}
@@ -96,6 +97,8 @@ def obstacles(a: Record, b: Record) -> list[str]:
         for name, value in ours.items()
         if None not in (value, theirs.get(name)) and value != theirs[name]
     ]
+    if any(text.startswith("another device:") for text in found):  # which says it all
+        found = [text for text in found if not text.startswith("another device ")]
     for side, run in (("A", a), ("B", b)):
         if observers := (run["device"].get("facts") or {}).get("observers"):
             found.append(f"{side} was timed under {', '.join(observers)}")
@@ -107,6 +110,7 @@ def compare(a: Record, b: Record, min_effect: float = MIN_EFFECT) -> list[Verdic
     # A field that one side never fills, as the original's dtype, cannot tell rows apart.
     key = [name for name in b["row_key"] if all(any(r.get(name) is not None for r in run["rows"]) for run in (a, b))]
     before, after = record.by_label(a["rows"], key), record.by_label(b["rows"], key)
+    _pair_precisions(before, after, key)
     verdicts = []
     for label in before | after:
         if label in before and label in after:
@@ -117,7 +121,23 @@ def compare(a: Record, b: Record, min_effect: float = MIN_EFFECT) -> list[Verdic
                 f"B {b['status']} without this row" if lost else f"only in {'A' if label in before else 'B'}"
             )
             verdicts.append(Verdict(label, "not comparable", newly_wrong=lost and not blocked, reason=reason))
+    if a["status"] == "ok" and b["status"] in ("crashed", "failed") and not any(v.newly_wrong for v in verdicts):
+        verdicts.append(
+            Verdict("the run", "not comparable", newly_wrong=True, reason=f"B {b['status']}: {b.get('error')}")
+        )
     return verdicts
+
+
+def _pair_precisions(before: dict[str, Row], after: dict[str, Row], key: list[str]) -> None:
+    """If each side has one timed row left over, and they differ only in precision, that is the change under test."""
+    left = [
+        [k for k, row in ours.items() if k not in theirs and record.time_ms(row)]
+        for ours, theirs in ((before, after), (after, before))
+    ]
+    if key and all(len(labels) == 1 for labels in left):
+        (old,), (new,) = left
+        if all(before[old].get(name) == after[new].get(name) for name in key if name not in PRECISION):
+            before[f"{old} to {new}"], after[f"{old} to {new}"] = before.pop(old), after.pop(new)
 
 
 def _judge(label: str, a: Row, b: Row, blocked: str, min_effect: float) -> Verdict:

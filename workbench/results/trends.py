@@ -31,10 +31,13 @@ def series(entries: list[Entry]) -> list[list[Entry]]:
     for group in groups.values():
         latest: dict[str, record.Row] = {}  # a run may hold only some rows: each is set against its last appearance
         for entry in group:
+            rows = record.by_label(entry.run["rows"], entry.run["row_key"])
             before = entry.run | {"rows": list(latest.values())}
-            entry.regressions = [v for v in compare.compare(before, entry.run | {"status": "ok"}) if v.regression]
+            entry.regressions = [
+                v for v in compare.compare(before, entry.run | {"status": "ok"}) if v.regression and v.row in rows
+            ]
             if not compare.obstacles(entry.run, entry.run):
-                latest |= record.by_label(entry.run["rows"], entry.run["row_key"])
+                latest |= rows
     return sorted(groups.values(), key=lambda group: (group[0].run["study"], str(group[0].run["device"].get("name"))))
 
 
@@ -48,7 +51,7 @@ def chart(group: list[Entry]) -> dict[str, Any] | None:
                 lines[label].append({"x": round(x, 1), "ms": ms, "entry": entry, "regressed": label in slower})
     ranked = sorted(lines, key=lambda k: (any(p["regressed"] for p in lines[k]), lines[k][-1]["ms"]), reverse=True)
     shown = {label: lines[label] for label in ranked[:MOST_LINES]}
-    if not shown:
+    if not shown or len(group) < 2:
         return None
     times = [point["ms"] for points in shown.values() for point in points]
     low, span = min(times) / 1.1, math.log(max(times) / min(times) * 1.21)

@@ -9,9 +9,9 @@ import pydantic
 from workbench import display, parameters, plots
 from workbench.errors import WorkbenchError
 from workbench.parameters import ExistingPath
-from workbench.record import Record, Row
+from workbench.record import Record, Row, time_ms
 from workbench.results import runs
-from workbench.results.compare import Verdict
+from workbench.results.compare import Verdict, identity
 from workbench.run import Run
 
 COLOURS = {"faster": plots.BLUE, "slower": plots.RED, "same": plots.GREY, "ambiguous": plots.ORANGE}
@@ -28,31 +28,25 @@ class Params(parameters.Params):
 
 
 def sides(run: Run[Params]) -> tuple[Path, Path]:
-    """By default, the newest run that has an earlier one of its study, and that one."""
+    """By default, the newest run that has an earlier one to be compared with, and that one."""
     p = run.params
     run.record["weights"] = None
     if p.a and p.b:
         return p.a, p.b
     if not (p.a or p.b):
-        found = [
-            (f, r["study"])
-            for f, r in runs.read_all(p.out or runs.default_root(), run.warn)
-            if "min_effect" not in r["params"]
-        ]
-        for _, study in reversed(found):
-            if len(same := [folder for folder, name in found if name == study]) > 1:
+        found = runs.read_all(p.out or runs.default_root(), run.warn)
+        timed = [(folder, identity(r)) for folder, r in found if any(map(time_ms, r["rows"]))]
+        for _, work in reversed(timed):
+            if len(same := [folder for folder, other in timed if other == work]) > 1:
                 return same[-2], same[-1]
     raise WorkbenchError("give the two runs to compare as a and b")
 
 
 def side_table(a: Record, b: Record) -> display.Table:
     def facts(run: Record) -> Row:
-        commit = run.get("environment", {}).get("commit")
-        return (
-            {"device": run["device"].get("name"), "workbench commit": commit}
-            | {name: run.get(name) for name in ("study", "id", "implementation", "weights")}
-            | run.get("params", {})
-        )
+        named = {name: run.get(name) for name in ("study", "id", "implementation", "weights")}
+        place = {"device": run["device"].get("name"), "commit": run.get("environment", {}).get("commit")}
+        return named | run.get("params", {}) | place
 
     before, after = facts(a), facts(b)
     shown = [k for k in before | after if k in ("study", "device", "implementation") or before.get(k) != after.get(k)]

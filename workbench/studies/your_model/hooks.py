@@ -15,6 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from workbench import arrays, formats, hardware, localise
+from workbench.accuracy import check_close
 from workbench.devices.torch_session import float32_precision
 from workbench.errors import WorkbenchError, one_line
 from workbench.record import Row
@@ -39,11 +40,9 @@ class Recorder:
         """What takes the place of a module's inputs or outputs; None leaves them."""
         self.calls[name] += 1
         tap = name if self.calls[name] == 1 else f"{name} #{self.calls[name]}"
-        leaves, structure = pytree.tree_flatten(tree)
-        at = next((i for i, x in enumerate(leaves) if torch.is_tensor(x) and x.is_floating_point() and x.numel()), None)
-        if at is None:
+        x = next((x for x in arrays.tensors(tree) if torch.is_tensor(x) and x.is_floating_point() and x.numel()), None)
+        if x is None:
             return None
-        x = leaves[at]
         if self.given is None:
             # A module that passes its input on is still tapped: its port may not.
             if not (self._is_known(x) and name.endswith(INPUT)):
@@ -51,8 +50,9 @@ class Recorder:
         elif tap in self.given:
             self.taps[tap] = np.array(arrays.to_numpy(x), np.float32, ndmin=1)
             if self.force and self.given[tap].shape == self.taps[tap].shape:
-                leaves[at] = torch.empty_like(x).copy_(torch.from_numpy(self.given[tap]).reshape(x.shape))
-                return pytree.tree_unflatten(leaves, structure)
+                forced = torch.empty_like(x).copy_(torch.from_numpy(self.given[tap]).reshape(x.shape))
+                # pytree keeps a library's own containers; the inner map reaches into dataclasses.
+                return pytree.tree_map(functools.partial(arrays.map_tensors, lambda t: forced if t is x else t), tree)
         return None
 
     def _is_known(self, x: torch.Tensor) -> bool:
@@ -93,6 +93,11 @@ def tap(subject: Subject, given: Mapping[str, np.ndarray] | None = None, force: 
 def rows(reference: Subject, tested: Subject) -> list[Row]:
     """One for each tap, with the status `wrong` on a module that errs more than rounding explains."""
     expected = tap(reference)
+    for name, again in tap(reference, expected, force=False).items():
+        if not (np.array_equal(again, expected[name], equal_nan=True) or check_close(again, expected[name], 1e-3)):
+            raise WorkbenchError(
+                f"{name} differs between two calls: make its noise, or its state, an input of the model"
+            )
     hardware.require_memory(6 * sum(x.nbytes for x in expected.values()), "the taps")
     rounded = {name: formats.round_to(x, tested.dtype) for name, x in expected.items()}
     device = next((x.device for x in arrays.tensors((tested.args, tested.kwargs))), "cpu")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from workbench import arrays, display, localise, plots, roofline, timing
-from workbench.accuracy import check_close
+from workbench.accuracy import Check, check_close
 from workbench.devices.torch_count import Count, count
 from workbench.devices.torch_session import float32_precision
 from workbench.record import Row
@@ -38,14 +38,21 @@ def time(
 
 
 def judge(outputs: list[np.ndarray], expected: list[np.ndarray], tolerance: float) -> Row:
-    """By the worst float output. Integer outputs, such as labels, may rightly flip."""
+    """By the worst output. Of integers, such as labels, a share up to `tolerance` may flip."""
     if len(outputs) != len(expected):
         return {"status": "wrong", "reason": f"it gives {len(outputs)} tensors, and the reference {len(expected)}"}
-    checks = [
-        check_close(a, b, tolerance) for a, b in zip(outputs, expected, strict=True) if b.dtype.kind == "f" and b.size
-    ]
-    worst = max(checks, key=lambda check: (not check.passed, check.rel_l2 or 0), default=None)
-    return {} if worst is None else worst.row() | ({} if worst.passed else {"status": "wrong", "reason": worst.reason})
+
+    def check(actual: np.ndarray, wanted: np.ndarray) -> Check:
+        if wanted.dtype.kind in "fc" or actual.shape != wanted.shape:
+            return check_close(actual, wanted, tolerance)
+        flips = float(np.mean(actual != wanted))
+        return Check(flips <= tolerance, f"{flips:.1%} of an integer output differs")
+
+    checks = [check(a, b) for a, b in zip(outputs, expected, strict=True) if b.size]
+    if not checks:
+        return {"reason": "the model returns no tensor, so its output was not checked"}
+    worst = max(checks, key=lambda check: (not check.passed, check.rel_l2 or 0))
+    return worst.row() | ({} if worst.passed else {"status": "wrong", "reason": worst.reason})
 
 
 def work_plot(counted: Count) -> plots.Plot:
@@ -106,6 +113,8 @@ def conclude(run: Run[Params], row: Row, taps: list[Row]) -> tuple[str, Row]:
         text += f", {row['x_floor']:.2f} times its predicted {row['binds']} floor of {row['floor_ms']:,.3g} ms"
     if row.get("rel_l2") is not None:
         text += f". Its output's error against float32 is {row['rel_l2']:.2%}, on {record['weights']} weights"
+    if row.get("reason"):
+        text += f". But {'the output is wrong: ' * (row['status'] == 'wrong')}{row['reason']}"
     compared = sum(tap["status"] != "skipped" for tap in taps)
     text += (
         f". The first bad module is {bad}." if bad else f". None of {compared} taps errs more than rounding explains."
