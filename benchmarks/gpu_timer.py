@@ -15,6 +15,7 @@ import triton.testing
 from torch.utils import benchmark
 
 import workbench as wb
+from workbench import hardware
 from workbench.devices import torch_profile
 
 LENGTHS_US = (5, 20, 100, 1000)
@@ -58,7 +59,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--out")
-    run = wb.start_run("gpu_timer", Params, vars(parser.parse_args()))
+    args = parser.parse_args()
+    if not hardware.present("cuda"):
+        raise wb.WorkbenchError("this benchmark needs an NVIDIA GPU, and none is visible")
+    run = wb.start_run("gpu_timer", Params, vars(args))
     run.claim(("cuda",))
     session = run.open_session("torch")
     mhz = session.device.facts.get("max_sm_mhz", 1980)  # it only sets the lengths: CUPTI says what they were

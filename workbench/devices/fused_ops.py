@@ -233,4 +233,4 @@ class FusedOps(TorchOps):
     def facts(self, trace: Any = None) -> dict[str, Any]:
         """For a row: what the tuning chose."""
         used = [(kind[0], tiling) for kind, tiling in self.chosen.items() if tiling]
-        return {"tilings": [{"m": p.m, "k": p.k, "n": p.n} | dataclasses.asdict(tiling) for p, tiling in used]}
+        return {"tilings": [f"{p.m} x {p.k} x {p.n}: {tiling}" for p, tiling in used]}

@@ -8,6 +8,7 @@ MAX_ROWS = 64  # with more, a product is no longer a stream of weights, and cuBL
 MAX_TILES = 4096
 SHARED_BYTES = 96 << 10  # two kernels must fit on a multiprocessor for one to start during the other
 INLINE_VALUES = 16 << 10  # an input this small is normalised and quantised by every program for itself
+PARTIAL_VALUES = 32 << 10  # adding up more than this spills registers
 SPLIT_COST = 64 << 10  # what adding up the parts is taken to cost, in bytes that a program could have read
 
 
@@ -45,7 +46,7 @@ def candidates(p: Product, multiprocessors: int) -> list[Tiling]:
         span, lines = p.k // split, p.block_rows + columns * (1 + p.gated)
         depths = [d for d in (256 // p.itemsize, 128 // p.itemsize, 64, 32) if p.k % (split * d) == 0]
         depth = next((d for d in depths if 3 * lines * d * p.itemsize <= SHARED_BYTES), None)
-        if depth is None or columns * (1 + p.gated) > 128:
+        if depth is None or columns * (1 + p.gated) > 128 or p.block_rows * columns * split > PARTIAL_VALUES:
             continue
         stages = min(SHARED_BYTES // (lines * depth * p.itemsize), 4)
         waves = math.ceil(math.ceil(p.n / columns) * split / multiprocessors)

@@ -28,7 +28,7 @@ KINDS = {
 }
 ADVICE = {
     GAPS: "launch fewer kernels, or overlap their starts",
-    "attention": "use one kernel that is sized for these few rows",
+    "attention": "use one kernel, with tiles sized for its rows and keys",
     "norm": "fuse it into a product",
     "elementwise": "fuse these into the products before them",
     "copy": "keep tensors in the layout that the next op reads",

@@ -1,6 +1,6 @@
 """The network, written once. `layout` names its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from workbench.models.pi05.config import Config
@@ -54,8 +54,8 @@ def prefix(ops: Pi05Ops, config: Config, image_tokens: Tensor) -> Cache:
     return cache
 
 
-def expert(ops: Pi05Ops, config: Config, cache: Cache, noise: Tensor) -> Tensor:
-    """Euler steps from noise at t = 1 to actions at t = 0. Gives x after each: [steps, horizon, action_dim]."""
+def flow_step(ops: Pi05Ops, config: Config, cache: Cache, x: Tensor) -> Tensor:
+    """The Euler step that `ops.step` names."""
 
     def norm(name: str) -> Norm:
         return Norm("rms", EPS, f"{name}.scale@{ops.step}", f"{name}.shift@{ops.step}")
@@ -63,19 +63,27 @@ def expert(ops: Pi05Ops, config: Config, cache: Cache, noise: Tensor) -> Tensor:
     def gate(name: str) -> Tensor:
         return ops.weight(f"{name}.gate@{ops.step}")
 
-    stack, x, path = config.expert, noise, []
+    stack = config.expert
+    y = ops.linear(x, "expert.action_in", "expert.action_in.bias")
+    for i, (keys, values) in enumerate(cache):
+        at = f"expert.{i}."
+        q, k, v = ops.rotary(ops.linear(y, at + "qkv", norm=norm(at + "norm1")), stack.heads, "expert.rope")
+        seen = ops.attention(q, ops.concat([keys, k], -2), ops.concat([values, v], -2), stack.head_dim**-0.5)
+        y = ops.linear(seen, at + "out", gate=gate(at + "norm1"), residual=y)
+        hidden = ops.linear(y, at + "gate_up", norm=norm(at + "norm2"), act="geglu")
+        y = ops.linear(hidden, at + "down", gate=gate(at + "norm2"), residual=y)
+    out, dt = "expert.action_out", -1 / config.steps
+    return ops.linear(y, out, f"{out}.bias", norm=norm("expert.norm"), gate=dt, residual=x)  # x stays float32
+
+
+def expert(
+    ops: Pi05Ops, config: Config, cache: Cache, noise: Tensor, advance: Callable[..., Tensor] = flow_step
+) -> Tensor:
+    """Euler steps from noise at t = 1 to actions at t = 0. Gives x after each: [steps, horizon, action_dim]."""
+    x, path = noise, []
     for step in range(config.steps):
         ops.step = step
-        y = ops.linear(x, "expert.action_in", "expert.action_in.bias")
-        for i, (keys, values) in enumerate(cache):
-            at = f"expert.{i}."
-            q, k, v = ops.rotary(ops.linear(y, at + "qkv", norm=norm(at + "norm1")), stack.heads, "expert.rope")
-            seen = ops.attention(q, ops.concat([keys, k], -2), ops.concat([values, v], -2), stack.head_dim**-0.5)
-            y = ops.linear(seen, at + "out", gate=gate(at + "norm1"), residual=y)
-            hidden = ops.linear(y, at + "gate_up", norm=norm(at + "norm2"), act="geglu")
-            y = ops.linear(hidden, at + "down", gate=gate(at + "norm2"), residual=y)
-        out, dt = "expert.action_out", -1 / config.steps
-        x = ops.linear(y, out, f"{out}.bias", norm=norm("expert.norm"), gate=dt, residual=x)  # x stays float32
+        x = advance(ops, config, cache, x)
         path.append(x)
     return ops.reshape(ops.concat(path, 0), (config.steps, *noise.shape))
 

@@ -10,18 +10,20 @@ import torch
 from torch.nn import functional
 
 from workbench.devices.torch_ops import TorchOps
+from workbench.errors import require
 from workbench.formats import FP8_MAX
 from workbench.models.pi05.layout import Layout
 from workbench.models.pi05.quantized import Quantized, Scheme
 from workbench.ops import Norm, Tensor
 
 
-def make_ops(session: Any, layout: Layout, scheme: Scheme) -> "TorchPi05":
+def make_ops(session: Any, layout: Layout, scheme: Scheme, fused: bool = False) -> "TorchPi05":
     """The one place where torch's `Ops` for this model is chosen."""
     # Without bf16 instructions, a CPU is faster if each matrix is upcast as it is used.
     rates = {} if session.cuda or scheme.precision == "float32" else session.ceilings().tflops
     upcast = rates.get("float32", 0) > rates.get("bf16", 0)
-    return TorchPi05(layout, scheme, session.torch_device, "fp8_e4m3" in session.native_dtypes(), upcast)
+    ops = require("workbench.models.pi05.fused", "cuda").FusedPi05 if fused else TorchPi05
+    return ops(layout, scheme, session.torch_device, "fp8_e4m3" in session.native_dtypes(), upcast)
 
 
 def to_fp8(x: Tensor, scale: Tensor) -> Tensor:
@@ -82,7 +84,14 @@ class TorchPi05(Quantized, TorchOps):
     # in one, with the norm before it.
 
     def fused(self, fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return _one_kernel(fn) if self.device.type == "cuda" and not self.calibrating else fn
+        alone = self.device.type == "cuda" and not self.calibrating and not torch.compiler.is_compiling()
+        return _one_kernel(fn) if alone else fn
+
+    def quantize(self, x: Tensor, scale: Tensor, norm: Norm | None = None) -> Tensor:
+        if norm is None:
+            return self.fused(to_fp8)(x, scale)
+        gain, shift = (self.weights[name] if name else None for name in (norm.scale, norm.shift))
+        return self.fused(norm_to_fp8)(x, scale, gain, shift, norm.kind, norm.eps)
 
     @property
     def calibrating(self) -> bool:
@@ -90,12 +99,11 @@ class TorchPi05(Quantized, TorchOps):
 
     def linear(self, x: Tensor, weight: str, bias: str | None = None, *, norm: Norm | None = None, **rest: Any) -> Any:
         if norm and self.weights[weight].dtype == torch.float8_e4m3fn and not self.calibrating:
-            gain, shift = (self.weights[name] if name else None for name in (norm.scale, norm.shift))
-            x, norm = self.fused(norm_to_fp8)(x, self.input_scale(weight), gain, shift, norm.kind, norm.eps), None
+            x, norm = self.quantize(x, self.input_scale(weight), norm), None
         return super().linear(x, weight, bias, norm=norm, **rest)
 
     def fp8_product(self, x: Tensor, scale: Tensor, weight: str, bias: str | None) -> Tensor:
-        x8 = x if x.dtype == torch.float8_e4m3fn else self.fused(to_fp8)(x, scale)
+        x8 = x if x.dtype == torch.float8_e4m3fn else self.quantize(x, scale)
         rows, b = x8.reshape(-1, x.shape[-1]).contiguous(), self.weights[bias] if bias else None
         y = torch._scaled_mm(rows, self.weights[weight], scale, self.scales[weight], bias=b, out_dtype=self.dtype)
         return y.reshape(*x.shape[:-1], -1)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench import display, plots, progress
-from workbench.errors import WorkbenchError, WrongReplay, one_line
+from workbench.errors import WrongReplay, one_line
 from workbench.record import Row
 from workbench.run import Run
 from workbench.studies.denoise import precision
@@ -26,11 +26,11 @@ def climb(run: Run[Params], bench: Bench | None, expected: np.ndarray | None) ->
     for rung in progress.track(RUNGS, "ladder"):
         row = {"policy": bench.job.policy.name, "dtype": bench.streamed.dtype, "numerics": "native", "rung": rung}
         if rung in CUDA_ONLY and bench.session.device.kind != "cuda":
-            row |= {"status": "skipped", "reason": "it needs CUDA"}
+            row |= {"status": "skipped", "reason": "needs CUDA"}
         else:
             try:
                 row |= _measure(bench, rung, expected)
-            except (WorkbenchError, RuntimeError) as error:
+            except Exception as error:  # compilers raise their own kinds
                 row |= {"status": "wrong" if isinstance(error, WrongReplay) else "error", "reason": one_line(error)}
         rows[rung] = run.add_row(**row)
     if rows["compiled"]["status"] == "ok":
@@ -64,7 +64,7 @@ def timed(rows: list[Row]) -> list[Row]:
 def table(rows: list[Row]) -> display.Table | display.Note:
     if not rows:
         return display.Note("Not run: ladder=true runs it, with the built-in model on torch.")
-    names = "rung median_ms device_median_ms x_floor x_faster_than_compiled first_call_ms rel_l2 cosine status reason"
+    names = "rung median_ms device_median_ms x_floor x_faster_than_compiled rel_l2 cosine status reason"
     return display.table(rows, *names.split())
 
 

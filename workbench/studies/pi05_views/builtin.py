@@ -26,11 +26,13 @@ class Builtin:
         hardware.require_memory(needed, f"Pi0.5 in {request.precision}", self.session.free_bytes())
         backend = importlib.import_module(f"workbench.models.pi05.on_{request.framework}")
         scheme = Scheme(request.precision, request.awq, request.split_gate_up, request.tensor_scale)
-        self.ops = backend.make_ops(self.session, layout, scheme)
+        self.kernels = request.kernels if request.framework == "torch" and request.precision != "fp4" else "plain"
+        self.ops = backend.make_ops(self.session, layout, scheme, **{"fused": True} if self.kernels == "fused" else {})
+        self.network: Any = network
         native = request.precision == "bf16" or (request.precision == "fp8" and self.ops.native_fp8)
         self.numerics = "native" if native else "emulated"
         self.trace: Trace | None = None
-        self.facts: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {"kernels": self.kernels}
 
     def calibrate(self, observations: Sequence[np.ndarray], percentile: float) -> None:
         self.trace = None  # it holds the old scales
@@ -45,7 +47,11 @@ class Builtin:
         if self.trace is None:
             # A CUDA graph can go stale and must equal eager. XLA rounds at other places than eager does.
             graph = (self.session.framework, self.session.device.kind) == ("torch", "cuda")
-            whole = functools.partial(network.infer, self.ops, self.config)
+            if self.kernels == "compiled":
+                from workbench.models.pi05.compiled import CompiledNetwork
+
+                self.network = CompiledNetwork()
+            whole = functools.partial(self.network.infer, self.ops, self.config)
             self.trace = self.session.capture(whole, images, noise, verify=graph)
             timing.require_sound(self.trace)
             self.facts |= self.ops.facts(self.trace)
@@ -58,6 +64,6 @@ class Builtin:
         def capture(stage: Any, *inputs: Any) -> Trace:
             return self.session.capture(functools.partial(stage, self.ops, self.config), *inputs, verify=False)
 
-        vision = capture(network.vision, images)
-        prefix = capture(network.prefix, vision.outputs)
-        return {"vision": vision, "prefix": prefix, "expert": capture(network.expert, prefix.outputs, noise)}
+        vision = capture(self.network.vision, images)
+        prefix = capture(self.network.prefix, vision.outputs)
+        return {"vision": vision, "prefix": prefix, "expert": capture(self.network.expert, prefix.outputs, noise)}

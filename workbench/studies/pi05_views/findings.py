@@ -154,6 +154,7 @@ def _four_bit_cost(rows: Sequence[Row]) -> str | None:
 def finding(run: Run[Params], job: Job) -> str:
     rows, totals = run.rows, summary(job, run.rows)
     who = "built-in model" if run.record["implementation"] == "builtin" else f"port {run.record['implementation']}"
+    who += "" if job.params.kernels == "plain" else f" ({job.params.kernels} kernels on torch)"
     if job.device is None:
         groups = {name.split("_")[1]: group for name, group in by_frontend(rows, "floor_ms").items()}
         first = next(iter(groups.values()))

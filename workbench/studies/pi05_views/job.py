@@ -16,6 +16,7 @@ from workbench.models.pi05.orbax import Orbax
 from workbench.models.pi05.weights import Synthetic, Weights
 from workbench.record import Row
 from workbench.run import Run
+from workbench.studies import tt_ops_csv
 from workbench.studies.pi05_views import floors
 from workbench.studies.pi05_views.params import FLASH_RT, Params
 from workbench.studies.pi05_views.port import Request
@@ -69,6 +70,7 @@ class Job:
             awq=p.awq,
             split_gate_up=p.split_gate_up,
             tensor_scale=p.tensor_scale,
+            kernels=p.kernels,
         )
 
     def true_size(self) -> list[Row]:
@@ -88,6 +90,12 @@ def prepare(run: Run[Params]) -> Job:
     device = None if p.dry_run else hardware.resolve(p.device, kinds)
     if device and p.port == FLASH_RT and device.index:
         raise WorkbenchError(f"FlashRT uses the first GPU: choose with CUDA_VISIBLE_DEVICES, not device={p.device}")
+    if p.kernels != "plain" and p.port:
+        raise WorkbenchError("kernels is for the built-in model: leave it out with a port")
+    if p.kernels == "fused" and device and device.kind != "cuda":
+        raise WorkbenchError(f"kernels=fused needs an NVIDIA GPU, and this is {device.spec}")
+    if p.ops_csv:
+        tt_ops_csv.replays(p.ops_csv, roofline.card(p.target))
     size, weights = _weights(run, device)
     if size in SIZES:
         run.record["params"]["size"] = size  # auto means another model on each kind of device

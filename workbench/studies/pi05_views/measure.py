@@ -17,7 +17,7 @@ from workbench.models.pi05.inputs import spaced
 from workbench.record import Row
 from workbench.run import Run
 from workbench.session import Session
-from workbench.studies.pi05_views import floors
+from workbench.studies.pi05_views import floors, profiles
 from workbench.studies.pi05_views.baselines import Baseline, Case, in_worker
 from workbench.studies.pi05_views.builtin import Builtin
 from workbench.studies.pi05_views.flash_rt import FlashRT
@@ -80,6 +80,7 @@ def cell_row(job: Job, baseline: Baseline, cell: Row) -> Row:
         row |= {"status": "wrong", "reason": reason}
     elif timed:
         row |= _times(job, port, cases[0], row.get("floor_ms")) | {"first_call_ms": first_call_ms}
+        row |= profiles.of_cell(job, cell, getattr(port, "trace", None), _own_roof(job, baseline, request))
     return row | {"warnings": warnings + row.get("warnings", [])} | {k: v for k, v in facts.items() if k not in row}
 
 

@@ -61,6 +61,9 @@ class Params(parameters.Params):
     accuracy_samples: int = pydantic.Field(ge=1, le=64)
     min_cosine: float = pydantic.Field(ge=-1, le=1)
     seed: int = pydantic.Field(ge=0, lt=2**31)
+    kernels: Annotated[str, one_of("plain", "compiled", "fused")]
+    profile: bool | None
+    ops_csv: ExistingPath | None
     warmup: pydantic.NonNegativeInt
     reps: pydantic.PositiveInt
     timeout_s: pydantic.PositiveFloat

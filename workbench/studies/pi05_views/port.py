@@ -25,6 +25,7 @@ class Request:
     awq: bool
     split_gate_up: bool
     tensor_scale: bool
+    kernels: str = "plain"  # of the built-in model on torch
 
 
 class Port(Protocol):

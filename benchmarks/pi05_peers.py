@@ -1,0 +1,69 @@
+"""Pi0.5 against its peers on one device, each in a process of its own and checked against float32.
+
+The targets, with 3 views: fused FP8 at 1.2 times the speed of bf16 under torch.compile, and under 25 ms on an H100;
+JAX within 1.5 times torch. A CPU runs the cells that it can time.
+"""
+
+import argparse
+import dataclasses
+import sys
+from typing import Any
+
+import workbench as wb
+from workbench import files, parameters
+from workbench.studies import pi05_views
+from workbench.studies.pi05_views import baselines, findings, measure
+
+ANYWHERE = [("torch_bf16", "plain"), ("torch_bf16", "compiled"), ("jax_bf16", "plain")]
+ON_CUDA = [("torch_fp8", "fused"), ("torch_fp8", "plain"), ("torch_bf16", "fused"), ("jax_fp8", "plain")]
+
+
+class Params(pi05_views.Params):
+    row_key = ("frontend", "kernels", "num_views")
+
+
+def ratios(rows: list[dict[str, Any]]) -> tuple[list[str], dict[str, float]]:
+    """Of whole inferences, from host images to host actions."""
+    ms = {(row["frontend"], row["kernels"]): row["p50_ms"] for row in rows if row.get("p50_ms")}
+    said, found = [f"{name} {kernels} takes {time:.4g} ms." for (name, kernels), time in ms.items()], {}
+    if (fused := ms.get(("torch_fp8", "fused"))) and (peer := ms.get(("torch_bf16", "compiled"))):
+        found |= {"fused_fp8_ms": fused, "x_faster_than_compiled_bf16": peer / fused}
+        said.append(f"Fused FP8 runs at {peer / fused:.2f} times the speed of compiled bf16.")
+    for precision in ("bf16", "fp8"):
+        on_torch = [time for (name, _), time in ms.items() if name == f"torch_{precision}"]
+        if on_torch and (jax := ms.get((f"jax_{precision}", "plain"))):
+            found[f"jax_over_torch_{precision}"] = jax / min(on_torch)
+            said.append(f"In {precision}, JAX takes {jax / min(on_torch):.2f} times as long as the fastest torch.")
+    return said, found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
+    for name in ("device", "size", "checkpoint", "reps", "resume", "out"):
+        parser.add_argument(f"--{name}")
+    parser.add_argument("--views", type=int, default=3)
+    defaults = parameters.declared(files.read_data(files.shipped("notebooks") / "pi05_views.ipynb", dict))
+    values = defaults | {"frontends": "torch_bf16,torch_fp8,jax_bf16,jax_fp8"} | vars(parser.parse_args())
+    run = wb.start_run("pi05_peers", Params, values)
+    # A worker cannot import this file's class.
+    job = dataclasses.replace(pi05_views.prepare(run), params=pi05_views.Params.parse(values))
+    baseline = baselines.compute(job)
+
+    def cell_row(cell: dict[str, Any]) -> dict[str, Any]:
+        params = job.params.model_copy(update={"kernels": cell["kernels"]})
+        return measure.cell_row(dataclasses.replace(job, params=params), baseline, cell)
+
+    ways = ON_CUDA * (job.device.kind == "cuda") + ANYWHERE
+    cells = [{"frontend": name, "kernels": kernels, "num_views": values["views"]} for name, kernels in ways]
+    rows = wb.run_sweep(run, cells, lambda: cell_row, timeout_s=job.params.timeout_s, fresh=True, label="cells")
+    print(run.table("frontend", "kernels", "p50_ms", "x_floor", "worst_cos", "status", "reason").to_string(index=False))
+    said, found = ratios(rows)
+    opening = f"On {job.device.name}, the built-in {findings.model_name(job)}, with views={values['views']}:"
+    print(run.finish(" ".join([opening, *said]), **found))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except wb.WorkbenchError as error:
+        sys.exit(f"error: {error}")
