@@ -57,6 +57,25 @@ def ply(encoding):
     return header.encode() + struct.pack(order + "h", 9) + points
 
 
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace("nan nan nan", "-nan(ind) 1.#QNAN0 -1.#IND00"),
+    ],
+)
+def test_text_as_other_systems_write_it(folder, save):
+    np.testing.assert_array_equal(read(folder, "a.ply", save(ply("ascii").decode())), EXPECTED)
+
+
+@pytest.mark.parametrize("kind", ["text", "<f8", ">f4"])
+def test_a_stride_does_not_turn_other_data_into_points(folder, scan, kind):
+    content = "1.5 2.25 0.5 10\n-3.5 4.7 1.5 20\n" * 9 if kind == "text" else scan[:999].astype(kind).tobytes()
+    with pytest.raises(wb.WorkbenchError, match="it is text" if kind == "text" else "no sense as little-endian"):
+        read(folder, "a.bin", content, stride=4)
+
+
 def nuscenes(points):
     return np.column_stack([points[:, :3], np.rint(points[:, 3] * 255), np.arange(len(points)) % 32]).astype("<f4")
 

@@ -42,6 +42,10 @@ def _columns(data: bytes, suffix: str, stride: int | None) -> Columns:
         raise WorkbenchError("it is empty")
     if data.startswith(b"version https://git-lfs"):
         raise WorkbenchError("it is a Git LFS pointer: run git lfs pull")
+    if suffix in (".pcd", ".ply"):
+        if data[:2] in (b"\xff\xfe", b"\xfe\xff"):  # as PowerShell writes text
+            text = data.decode("utf-16", "replace").encode()
+        text = text if b"\n" in text else text.replace(b"\r", b"\n")
     if data.startswith(b"\x93NUMPY") or suffix == ".npy":
         return _npy(data)
     try:
@@ -131,6 +135,8 @@ def _ply(data: bytes) -> Columns:
 
 
 def _lines(body: bytes) -> list[bytes]:
+    if b"(" in body or b".#" in body:  # NaN and infinity as Windows prints them
+        body = re.sub(rb"nan\(\w*\)|1\.#[A-Z]+0*", b"nan", body)
     return [line for line in body.splitlines() if line.strip() and not line.startswith(b"#")]
 
 
@@ -209,6 +215,8 @@ def _npy(data: bytes) -> Columns:
 def _headerless(data: bytes, stride: int | None) -> Columns:
     if stride is not None and (not isinstance(stride, int | np.integer) or stride < 3):
         raise WorkbenchError(f"stride={stride!r} is not a whole number of floats a point, 3 or more")
+    if re.fullmatch(rb"[ -~\s]{16,}", data[:4096]):
+        raise WorkbenchError("it is text, not float32: give it a PCD header, or save it as .npy")
     values = np.frombuffer(data, "<f4", len(data) // 4)
     stride = stride or _stride(values, len(data))
     if len(data) % (4 * stride):
@@ -216,7 +224,12 @@ def _headerless(data: bytes, stride: int | None) -> Columns:
             f"it is truncated: its {len(data):,} bytes are not a whole number of points at stride={stride} "
             f"({4 * stride} bytes each)"
         )
-    return dict(zip(NAMES, values.reshape(-1, stride).T, strict=False))
+    table = values.reshape(-1, stride)
+    with np.errstate(all="ignore"):
+        sizes = np.abs(table[:, :3])
+        if np.mean(((sizes > 0) & (sizes < 1e-25)) | ((sizes > 1e9) & (sizes < 3e38))) > 0.01:
+            raise WorkbenchError("its values make no sense as little-endian float32: is it float64?")
+    return dict(zip(NAMES, table.T, strict=False))
 
 
 def _stride(values: np.ndarray, size: int) -> int:
@@ -238,7 +251,8 @@ def _stride(values: np.ndarray, size: int) -> int:
         best = next(n for n, value in contrast.items() if value > 0.7 * max(contrast.values()))
         if best == 5 or (best == 4 and (plausible(4) or contrast[4] > contrast[6])):
             return best
-        raise WorkbenchError(f"its values repeat every {best} floats, like neither KITTI nor nuScenes: give stride")
+        advice = "give stride" + ", or if it is float64 save it as float32" * (best % 2 == 0)
+        raise WorkbenchError(f"its values repeat every {best} floats, like neither KITTI nor nuScenes: {advice}")
     fitting = [n for n in (4, 5) if size % (4 * n) == 0]
     if not fitting:
         raise WorkbenchError(f"it is truncated: its {size:,} bytes are no whole number of points at stride 4 or 5")
