@@ -159,8 +159,9 @@ def test_the_users_own_batch_graphs_are_used_and_judged(tmp_path):
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "n"
     onnx.save(model, tmp_path / "model_encoder_batch.onnx")
-    run, *_ = study(tmp_path, checkpoint=tmp_path, engines="ort_cpu")
-    assert [row["status"] for row in run.rows] == ["wrong", "wrong"]
+    run, _, finding, _ = study(tmp_path, checkpoint=tmp_path, engines="ort_cpu,ort_cuda")
+    assert [row["status"] for row in run.rows] == ["wrong", "wrong", "skipped", "skipped"]
+    assert "tokens flip" in finding
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench import display
-from workbench.record import Row
+from workbench.record import FAILING, Row
 from workbench.run import Run
 from workbench.studies.sonic_scaling import search
 from workbench.studies.sonic_scaling.measure import Result
@@ -63,7 +63,9 @@ def conclude(run: Run[Params], policy: Policy, results: Sequence[Result]) -> tup
     subject = policy.name[0].upper() + policy.name[1:] if policy.sonic else policy.name
     who = run.record["implementation"]
     if not searched:
-        cause = next((row["reason"] for row in reversed(run.rows) if row.get("reason")), "the device is not real")
+        # An engine that failed is the cause, and not one that was skipped after it.
+        rows = sorted(reversed(run.rows), key=lambda row: row["status"] not in FAILING)
+        cause = next((row["reason"] for row in rows if row.get("reason")), "the device is not real")
         return f"{subject} has no answer at {p.hz:g} Hz ({who}): {cause}.", summary
 
     result, found = max(searched, key=lambda pair: (pair[1].max_envs, -pair[0].medians_ms.get(1, 0)))

@@ -149,7 +149,8 @@ def _row(p: Params, workload: Workload, engine: Engine, result: Result, batch: i
         floor_ms = result.floor_ms(batch)
         timed = timing.time_replays(trace, WARMUP, p.repeats, budget_s=p.budget_s, percentile=50, floor_ms=floor_ms)
         row |= timed.row()
-        row["warnings"] = [text for text in timed.warnings if "verify=False" not in text]  # `_check` did more
+        kept = [text for text in timed.warnings if "verify=False" not in text]  # `_check` did more
+        row["warnings"] = [text.replace("raise reps", "raise repeats") for text in kept]
         if engine.session.device.kind == "cuda" and hasattr(engine, "cpu_nodes"):
             nodes = getattr(trace, "cpu_nodes", engine.cpu_nodes)
             row |= {"cpu_nodes": ", ".join(nodes or ()) or None, "cuda_graph": getattr(trace, "cuda_graph", False)}
