@@ -18,13 +18,15 @@ HANDS_OFF = {"-", "--help-notebook", "--prepare-only", "-h", "--help"}
 
 def rewrite(words: list[str]) -> list[str] | None:
     """Papermill's arguments with an output path, or None if this command is not ours."""
-    words, paths, at = list(words), [], 0
+    words, paths, presets, at = list(words), [], [], 0
     while at < len(words):
         word = words[at]
         if word in HANDS_OFF or (word.startswith("--engine") and "workbench" not in " ".join(words[at : at + 2])):
             return None
         if word in PAIRS[:2] and at + 2 < len(words) and _would_change(words[at + 2]):
             words[at] = "-r"
+        if word in ("-f", "--parameters_file") and at + 1 < len(words) and "://" not in words[at + 1]:
+            presets.append(at)
         if not word.startswith("-"):
             paths.append(word)
         at += 3 if word in PAIRS else 2 if word in VALUED.split() else 1
@@ -35,9 +37,25 @@ def rewrite(words: list[str]) -> list[str] | None:
         return None
     if "--version" in words[:-1]:  # papermill's own flag: it would print its version, and exit 0
         sys.exit("error: papermill takes -p version VALUE; --version VALUE is for workbench run")
+    if paths[1:] and os.path.exists(paths[1]) and os.path.samefile(*paths[:2]):
+        sys.exit(f"error: the output would overwrite {paths[0]}: leave it out, or give another path")
+    for place in presets:
+        words[place : place + 2] = "-y", _read_preset(words[place + 1])
     quiet = ["--log-level", "ERROR", "--no-progress-bar"] if "--log-output" not in words else []
     # The run folder gets the notebook, and the engine ends the process before papermill would write it.
     return [*quiet, *words, *([os.devnull] if len(paths) == 1 and at == len(words) else [])]
+
+
+def _read_preset(path: str) -> str:
+    """As `workbench run -f` reads it, so that one file means one thing."""
+    import yaml
+
+    from workbench import errors, files
+
+    try:
+        return yaml.safe_dump(files.read_data(Path(path).expanduser(), dict[str, Any]))
+    except errors.WorkbenchError as error:
+        sys.exit(f"error: {error}")
 
 
 def _would_change(value: str) -> bool:

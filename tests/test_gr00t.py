@@ -134,6 +134,8 @@ FF = "action_head.model.transformer_blocks.3.ff.net.2.weight"
         (lambda t, c: t.update({FF: t[FF][:, :5].copy()}), rf"{FF} is \(24, 5\)"),
         (lambda t, c: c["diffusion_model_cfg"].update(num_layers=4), "config.json has no place"),
         (lambda t, c: c["diffusion_model_cfg"].update(num_layers=8), "lacks .*blocks.6"),
+        (lambda t, c: c["diffusion_model_cfg"].update(norm_type="layer_norm"), "norm_type must be ada_norm"),
+        (lambda t, c: c.update(use_vlln="false"), "not true or false"),
         (lambda t, c: c.update(model_type="llama"), "not GR00T"),
         (lambda t, c: c.update(action_horizon="five"), "action_horizon is 'five'"),
     ],

@@ -135,3 +135,17 @@ def test_stopping_the_command_ends_a_stuck_kernel(notebook, tmp_path, how):
         assert f"interrupted by {how.name}" in result.error
         assert result.record["status"] != "running"
         assert "first" in result.report
+
+
+def test_a_preset_is_read_as_workbench_run_reads_it_and_the_source_is_safe(notebook, tmp_path):
+    path, preset = str(notebook()), tmp_path / "p.yaml"
+    preset.write_text("seed:\u00a0010", encoding="utf-16")
+    assert workbench_papermill.rewrite([path, "-f", str(preset)])[-3:-1] == ["-y", "seed: '010'\n"]
+    preset.write_text("a: 1\na: 2")
+    for words, message in (
+        (["-f", str(preset)], "line 2: a is given twice"),
+        ([path], "overwrite"),
+        (["--version", "n16"], "-p version"),
+    ):
+        with pytest.raises(SystemExit, match=message):
+            workbench_papermill.rewrite([path, *words])

@@ -57,10 +57,11 @@ def read_text(path: Path) -> str:
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        if len(set(names)) < len(names):  # YAML would silently keep the last
-            twice = next(name for name in names if names.count(name) > 1)
-            raise yaml.MarkedYAMLError(problem=f"{twice} is given twice", problem_mark=node.start_mark)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:  # YAML would silently keep the last
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
     def construct_number(self, node: yaml.ScalarNode) -> object:
@@ -72,11 +73,22 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) is not value and found[key] != value:
+            raise ValueError(f"{key} is given twice")
+    return found
+
+
 def read_data(path: Path, schema: type[T]) -> T:
     """A YAML or JSON file that people edit, checked against a type."""
     text = read_text(path)
     try:
-        data = json.loads(text) if path.suffix in (".json", ".ipynb") else yaml.load(text, _Loader)
+        if path.suffix in (".json", ".ipynb"):
+            data = json.loads(text, object_pairs_hook=_unique_keys)
+        else:  # text pasted from a page has no-break spaces
+            data = yaml.load(text.replace("\u00a0", " "), _Loader)
         return pydantic.TypeAdapter(schema).validate_python({} if data is None else data)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""

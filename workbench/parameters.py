@@ -80,6 +80,16 @@ class Strict(pydantic.BaseModel):
         extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True, allow_inf_nan=False
     )
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _blank_is_default(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        optional = {
+            name for name, field in cls.model_fields.items() if field.default is not None and not field.is_required()
+        }
+        return {name: value for name, value in values.items() if value is not None or name not in optional}
+
 
 class Params(Strict):
     """What every study takes. A study subclasses it."""

@@ -9,14 +9,14 @@ import platform
 import re
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import psutil
 import pydantic
 
 from workbench import files, progress
 from workbench.errors import WorkbenchError, nearest
-from workbench.parameters import Format, Strict
+from workbench.parameters import Format, Strict, one_of
 
 if TYPE_CHECKING:
     from workbench.session import Session
@@ -61,7 +61,7 @@ class Card(Strict):
     """One file of params/devices/."""
 
     name: str
-    kind: Literal["tt", "cuda", "cpu"]
+    kind: Annotated[str, one_of("tt", "cuda", "cpu")]
     matches: str = ""  # words of the name that the driver reports
     gbs: pydantic.PositiveFloat
     memory_gb: pydantic.PositiveFloat | None = None

@@ -91,11 +91,16 @@ def resumed_rows(run: Run[Any]) -> list[Row]:
     earlier = record.load(folder)
     free = {"out", "resume", "budget_s", "timeout_s", "rounds", *run.params.free_on_resume}
     then, now = (
-        {name: r.get(name) for name in ("study", "weights")}
+        {name: r.get(name) for name in ("study", "weights", "implementation")}
+        | {
+            "device": r["device"].get("name") if r["device"].get("kind") != "tt" else None
+        }  # a card's is known once open
         | {"device kind": r["device"].get("kind"), "device mode": r["device"].get("mode")}
-        | {name: value for name, value in r["params"].items() if name not in free}
+        | {name: value for name, value in r["params"].items() if name not in (*free, "device")}
         for r in (earlier, run.record)
     )
+    if then["implementation"] != now["implementation"] and then.get("port") == now.get("port"):
+        run.warn(f"the resumed rows are of {then.pop('implementation')}")  # a mended port is the usual reason to resume
     for name in now:
         if earlier["rows"] and then.get(name, now[name]) != now[name]:
             raise WorkbenchError(

@@ -43,6 +43,7 @@ def series(entries: list[Entry]) -> list[list[Entry]]:
 
 def chart(group: list[Entry]) -> dict[str, Any] | None:
     """Lines for the rows that regressed, then for the slowest, on a logarithmic axis."""
+    group = [entry for entry in group if any(map(record.time_ms, entry.run["rows"]))]
     lines: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
     for i, entry in enumerate(group):
         slower, x = {v.row for v in entry.regressions}, WIDTH * (i + 0.5) / len(group)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import ml_dtypes  # noqa: F401  (it teaches numpy, and so safetensors, bfloat16)
 import numpy as np
+import pydantic
 import safetensors
 
 from workbench import files
@@ -15,6 +16,17 @@ from workbench.errors import WorkbenchError, one_line
 from workbench.models.gr00t.config import EMBODIMENTS, FULL, PREFIX, Config, key_shapes
 
 VERSIONS = {"gr00t_n1_5": "n15", "gr00tn1d6": "n16", "gr00tn1d7": "n17"}
+# Settings that would change the network without changing a tensor's shape.
+STOCK = {
+    "interleave_self_attention": True,
+    "norm_type": "ada_norm",
+    "positional_embeddings": None,
+    "activation_fn": "gelu-approximate",
+}
+
+
+class _Index(pydantic.BaseModel):
+    weight_map: dict[str, str]
 
 
 class Source(Protocol):
@@ -78,7 +90,7 @@ class Checkpoint:
     def _shards(self) -> list[Path]:
         index = self.folder / "model.safetensors.index.json"
         if index.exists():
-            homes = files.read_data(index, dict[str, Any]).get("weight_map") or {}
+            homes = files.read_data(index, _Index).weight_map
             return sorted({self.folder / name for key, name in homes.items() if key.startswith(PREFIX)})
         return sorted(path for path in self.folder.glob("*.safetensors") if not path.name.startswith("."))
 
@@ -97,7 +109,7 @@ class Checkpoint:
                         raise WorkbenchError(f"{key} is in both {self.homes[name]} and {path.name}")
                     self.homes[name], self.shapes[name] = path, tuple(tensor.get_shape())
         except (safetensors.SafetensorError, OSError) as error:
-            cause = "a Git LFS pointer" if path.stat().st_size < 200 else "truncated or damaged"
+            cause = "a Git LFS pointer" if 0 < path.stat().st_size < 200 else "truncated or damaged"
             raise WorkbenchError(f"{path} ({path.stat().st_size:,} bytes) is {cause}: {one_line(str(error))}") from None
 
     def _config(self, settings: dict[str, Any]) -> Config:
@@ -108,10 +120,23 @@ class Checkpoint:
             raise WorkbenchError(f"{where}: model_type {settings.get('model_type')!r} is not GR00T N1.5, N1.6 or N1.7")
         head, full = settings.get("action_head_cfg") or settings, FULL[version]
 
-        def setting(path: str, default: int) -> int:
+        def lookup(path: str) -> Any:
             value: Any = head
             for name in path.split("."):
                 value = value.get(name) if isinstance(value, dict) else None
+            return value
+
+        def switch(name: str) -> bool:
+            if lookup(name) not in (None, True, False):
+                raise WorkbenchError(f"{where}: {name} is {lookup(name)!r}, not true or false")
+            return lookup(name) in (None, True)
+
+        for name, stock in STOCK.items():
+            if lookup(f"diffusion_model_cfg.{name}") not in (None, stock):
+                raise WorkbenchError(f"{where}: diffusion_model_cfg.{name} must be {stock}, as in the released models")
+
+        def setting(path: str, default: int) -> int:
+            value = lookup(path)
             if value is not None and (not str(value).removesuffix(".0").isdigit() or not 0 < float(value) <= 1 << 20):
                 raise WorkbenchError(f"{where}: {path} is {value!r}, not a positive whole number")
             return default if value is None else int(float(value))
@@ -124,7 +149,7 @@ class Checkpoint:
         def layers(stem: str) -> int:
             return len({key.split(".")[2] for key in self.shapes if key.startswith(f"{stem}.transformer_blocks.")})
 
-        alternate = version != "n15" and head.get("use_alternate_vl_dit", True)
+        alternate = version != "n15" and switch("use_alternate_vl_dit")
         vl_layers = layers("vl_self_attention")
         heads = setting("diffusion_model_cfg.num_attention_heads", full.heads)
         return dataclasses.replace(
@@ -144,10 +169,10 @@ class Checkpoint:
             vl_heads=setting("vl_self_attention_cfg.num_attention_heads", full.vl_heads),
             vl_ff=size("vl_self_attention.transformer_blocks.0.ff.net.0.proj.weight", 0, optional=True),
             slots=size("state_encoder.layer1.W", 0),
-            positions=size("position_embedding.weight", 0) if head.get("add_pos_embed", True) else 0,
+            positions=size("position_embedding.weight", 0) if switch("add_pos_embed") else 0,
             steps=setting("num_inference_timesteps", full.steps),
             buckets=setting("num_timestep_buckets", full.buckets),
-            vlln=bool(head.get("use_vlln", True)),
+            vlln=switch("use_vlln"),
             text_every=setting("attend_text_every_n_blocks", 2) if alternate else 0,
         )
 

@@ -70,8 +70,9 @@ class Job:
         return self.shapes[name].served or self.baseline
 
     def cells(self) -> list[Row]:
+        """With their dimensions, so that a shape which was edited since is not resumed."""
         return [
-            {"shape": name, "config": c}
+            {"shape": name, "config": c, "dims": self.shapes[name].dims}
             for name in self.shapes
             for c in dict.fromkeys([*self.configs, self.served(name)])
         ]

@@ -140,13 +140,16 @@ def judge(y: np.ndarray, baseline: np.ndarray | None, reference: np.ndarray, tol
 
 def sweep_all(run: Run[Params], job: Job) -> list[Row]:
     def failed_baselines(rows: list[Row]) -> list[str]:
-        return [r["shape"] for r in rows if r["config"] == job.baseline and r["status"] not in ("ok", "wrong")]
+        failed = {
+            (r["shape"], r["dims"]) for r in rows if r["config"] == job.baseline and r["status"] not in ("ok", "wrong")
+        }
+        return [name for name, shape in job.shapes.items() if (name, shape.dims) in failed]
 
     earlier = sweep.resumed_rows(run)
     if earlier and (then := earlier[0]["config"]) != job.baseline:
         raise WorkbenchError(f"cannot resume {job.params.resume}: its baseline was {then}, not {job.baseline}")
     with tempfile.TemporaryDirectory() as scratch:
-        for name in set(failed_baselines(earlier + run.rows)) & set(job.shapes):
+        for name in failed_baselines(earlier + run.rows):
             Path(scratch, str(list(job.shapes).index(name))).touch()
         rows = sweep.run_sweep(
             run, job.cells(), lambda: Bench(job, Path(scratch)).measure, timeout_s=job.params.timeout_s

@@ -32,6 +32,10 @@ class Shape(Strict):
         return self
 
     @property
+    def dims(self) -> str:
+        return f"{self.height}x{self.width}x{self.cin} to {self.cout}, k{self.k} s{self.stride} g{self.groups}"
+
+    @property
     def padding(self) -> int:
         return self.k // 2
 
