@@ -75,7 +75,7 @@ def test_a_gpu_streams_no_padding(prepare):
 def test_the_tables_cover_every_layout(prepare, target):
     from workbench.models.gr00t.sample import LAYOUTS
 
-    for version, layout in [(version, layout) for version in VERSIONS for layout in LAYOUTS[version]]:
+    for version, layout in [(v, name) for v in VERSIONS for name in LAYOUTS[v]]:
         job = prepare(version=version, layout=layout, target=target, dry_run=True)
         port = denoise.load_port(job)
         resolved = tables.resolve(port, job, port.costs(), strict=True)
