@@ -40,6 +40,8 @@ def expand(suite: Suite, hosts: list[str] | None) -> list[tuple[str, str, dict[s
         raise WorkbenchError(f"the suite has {total:,} runs; the limit is {MAX_RUNS:,}")
     runs = []
     for entry, names in entries:
+        if "out" in entry.params | entry.matrix:
+            raise WorkbenchError(f"{entry.study}: a suite has one out; give it in the top params, or as --out")
         for values, host in itertools.product(itertools.product(*entry.matrix.values()), names):
             point = dict(zip(entry.matrix, values, strict=True))
             label = " ".join(f"{name}={value}" for name, value in (entry.params | point).items())
