@@ -63,6 +63,15 @@ def test_kernels_that_are_all_a_little_noisier_pass_but_a_coarser_format_does_no
     assert wrong(judge(port("fp8_e4m3"))) == list(WEIGHTS)
 
 
+@pytest.mark.parametrize("channels", [4, 32])
+def test_a_fault_that_every_module_shares_is_named_from_three_times_the_sound_error(channels):
+    exact = dict.fromkeys("abc", np.ones((8, channels)))
+    sound = {tap: x * 1.01 for tap, x in exact.items()}
+    for ratio, named in ((2.99, []), (3.01, list("abc"))):
+        taps = {tap: x * (1 + 0.01 * ratio) for tap, x in exact.items()}
+        assert wrong(localise.localise(taps, exact, local=taps, exact=exact, sound=sound, floor=1e-3)) == named
+
+
 def test_a_missing_tap_is_reported_and_its_fault_shows_at_the_next():
     rows = judge(port(layer2=lambda y: 2 * y), drop=["layer2"])
     assert (rows[2]["status"], rows[2]["reason"]) == ("skipped", "the port has no such tap")

@@ -15,6 +15,7 @@ from test_ptv3_model import FRAME, GOLDEN, TINY, export
 import workbench as wb
 from workbench import localise
 from workbench.models.ptv3 import network, weights
+from workbench.results import compare
 from workbench.studies import ptv3_taps as study
 from workbench.studies.ptv3_taps import device
 
@@ -157,7 +158,7 @@ def test_an_emulated_format_says_so_and_has_no_time(start, dtype):
 
 @pytest.mark.parametrize(("error", "dtype"), [(0, "float32"), (4e-4, "fp16"), (3e-3, "bf16")])
 def test_float32_taps_of_a_mixed_precision_port_are_judged_by_their_error(start, from_dump, error, dtype):
-    _, reference = start()
+    run, reference = start()
     rng = np.random.default_rng(0)
 
     def step(tap, *inputs):
@@ -166,6 +167,19 @@ def test_float32_taps_of_a_mixed_precision_port_are_judged_by_their_error(start,
 
     comparison = from_dump(localise.walk(reference.graph, step))
     assert (comparison.dtype, wrong(comparison)) == (dtype, [])
+    assert ("set dtype" in study.finding(run, comparison)) == bool(error)
+
+
+def test_a_centre_may_err_by_a_bf16_rounding_only_if_it_is_bf16(start, from_dump):
+    _, reference = start(det=True)
+    taps, tap = localise.walk(reference.graph, reference.emulation("bf16")), "det.head.center"
+    assert wrong(from_dump(taps | {tap: taps[tap].astype(ml_dtypes.bfloat16)}, det=True)) == []
+    assert wrong(from_dump(taps | {tap: taps[tap] * 1.002}, det=True)) == [tap]
+
+
+def test_a_dump_of_a_smaller_crop_gets_a_hint(start, from_dump):
+    _, reference = start(det=True, crop=5)
+    assert "check that frame, crop" in from_dump(reference.taps, det=True).hint()
 
 
 def doubles_a_weight_in_place(setup):
@@ -176,6 +190,21 @@ def doubles_a_weight_in_place(setup):
 def test_a_port_cannot_change_the_reference(start):
     comparison = live(*start(port="test_ptv3_taps:doubles_a_weight_in_place"))
     assert wrong(comparison) == [BLOCK]
+
+
+def test_two_dumps_are_compared_only_on_the_same_frame(start, tmp_path):
+    def record(taps, **changes):
+        np.savez(tmp_path / "dump.npz", **taps)
+        run, reference = start(device_taps=tmp_path / "dump.npz", **changes)
+        study.read_dump(run, reference)
+        return run.record
+
+    before = record({BLOCK: np.ones(3)})
+    assert compare.obstacles(before, record({BLOCK: np.zeros(3)})) == []
+    other = record({BLOCK: np.ones(3)}, frame="sample", crop=3, mode="exact")
+    assert [text.split(":")[0] for text in compare.obstacles(before, other)] == [
+        f"another model ({name})" for name in ("frame", "crop", "mode")
+    ]
 
 
 def test_the_coarsest_module_ranks_first(start, from_dump):

@@ -19,7 +19,8 @@ Step = Callable[..., Any]  # step(tap, *inputs) runs one module
 FACTOR = 2.0  # between a sound module's error and three times that
 SLICE_FACTOR = 2.0  # more room for the worst row and channel: a maximum varies more than a mean
 NARROW, NARROW_FACTOR = 16, 1.4  # and for a tap of few channels, whose error is the luck of a few weights' rounding
-NOISE_RANGE = (0.7, 3.0)  # how far a port's kernels may, all together, be from the emulation
+MIN_NOISE = 0.7  # limits follow the port's median ratio to the sound port, down to this
+MAX_ROOM = 1.5  # no limit grows by more, so an error of over three times a sound port's is always named
 
 
 def walk(graph: Graph, step: Step, forced: Taps | None = None) -> dict[str, Any]:
@@ -37,20 +38,21 @@ def localise(
     local: Taps,
     exact: Taps,
     sound: Taps,
-    floor: float,
+    floor: float | Mapping[str, float],
     factor: float = FACTOR,
 ) -> list[dict[str, Any]]:
     """One row a tap, in the reference's order; the status `wrong` marks a faulty module.
 
     `chained` and `reference` are each side's plain run. `local`, `exact` and `sound` are what the port's, the
     reference's and a sound port's modules give on one common set of inputs: either side's taps will do.
-    No module is expected to err by less than `floor`, the relative error of one rounding.
+    No module is expected to err by less than `floor`, the relative error of one rounding, which may differ by tap.
     """
     found = {tap: check_close(local[tap], exact[tap]) for tap in reference if tap in local}
     expected = {tap: check_close(sound[tap], exact[tap]) if tap in sound else Check(True) for tap in found}
-    usual = {tap: max(check.rel_l2 or 0, floor) for tap, check in expected.items()}
+    floors = floor if isinstance(floor, Mapping) else dict.fromkeys(found, floor)
+    usual = {tap: max(check.rel_l2 or 0, floors[tap]) for tap, check in expected.items()}
     ratios = [check.rel_l2 / usual[tap] for tap, check in found.items() if check.rel_l2 is not None]
-    allowed = factor * float(np.clip(np.median(ratios or [1]), *NOISE_RANGE))
+    noise = max(float(np.median(ratios or [1])), MIN_NOISE)
 
     rows = []
     for tap in reference:
@@ -60,7 +62,7 @@ def localise(
         elif not np.isfinite(exact[tap]).all():
             row |= {"status": "skipped", "reason": "its inputs are not finite"}
         else:
-            room = allowed * (NARROW_FACTOR if exact[tap].shape[-1] < NARROW else 1)
+            room = factor * min(noise * (NARROW_FACTOR if exact[tap].shape[-1] < NARROW else 1), MAX_ROOM)
             reason = _fault(found[tap], expected[tap], usual[tap], room)
             row |= {
                 "local_rel_l2": found[tap].rel_l2,

@@ -39,7 +39,7 @@ def read_dump(run: Run[Params], reference: Reference) -> Outputs:
     assert p.device_taps
     taps = Layout(reference, p.tap_names, p.row_order).conform(files.read_npz(p.device_taps))
     _require_a_tap(taps, reference, str(p.device_taps))
-    run.record["implementation"] = f"the dump {p.device_taps.name} (fingerprint {files.fingerprint([p.device_taps])})"
+    run.record["implementation"] = f"the dump {p.device_taps.name}@{files.fingerprint([p.device_taps])}"  # as a commit
     for name in ("eager_check", "qhead"):
         if getattr(p, name):
             run.warn(f"{name} needs a live port, and does nothing with device_taps")

@@ -96,12 +96,12 @@ def finding(run: Run[Params], comparison: Comparison) -> str:
     if wrong:
         others = f"{len(wrong) - 1} more of {len(judged)} modules fail too." if wrong[1:] else "No other module fails."
         parts = [f"{subject} first goes wrong at {wrong[0]['tap']}, on {frame}: {wrong[0]['reason']}.", others]
-        parts.append(comparison.hint())
     elif not comparison.outputs.has_values:
         variants = ", ".join(comparison.outputs.variants)
         return f"{subject} builds for {frame} ({variants}). The mock computes no values, so only shapes were checked."
     else:
-        parts = [f"{subject} is sound on {frame}: all {len(judged)} modules checked are within their limits."]
+        parts = [f"{subject} is sound on {frame}: no module is over its limit ({len(judged)} checked)."]
+    parts.append(comparison.hint())
     if len(judged) < len(rows):
         parts.append(f"{len(rows) - len(judged)} of {len(rows)} taps could not be checked.")
     if (agreement := summary["seg_label_agreement"]) is not None:

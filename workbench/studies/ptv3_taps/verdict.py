@@ -14,8 +14,12 @@ from workbench.studies.ptv3_taps.parameters import FLOORS, Params
 from workbench.studies.ptv3_taps.reference import Reference
 
 Taps = dict[str, np.ndarray]
-HEAT = "det.heat_nms"
+HEAT, CENTRE = "det.heat_nms", "det.head.center"
 TIE = 20  # roundings within which two neighbours on the heatmap count as equal
+
+
+def _is_rounded(x: np.ndarray, dtype: str) -> bool:
+    return np.array_equal(formats.round_to(x, dtype), x)
 
 
 class Comparison:
@@ -24,7 +28,7 @@ class Comparison:
     def __init__(self, run: Run[Params], reference: Reference, outputs: Outputs) -> None:
         self.model, self.outputs, self.config = reference, outputs, reference.setup.config
         self.reference, self.usable, self.exact = reference.taps, Taps(), Taps()
-        self.dtype = outputs.dtype or "bf16"
+        self.dtype, self.doubt = outputs.dtype or "bf16", ""
         if outputs.has_values:
             self.rows = self._judge(run)
         else:
@@ -65,7 +69,7 @@ class Comparison:
                 local=self._scored(self._settled(local, exact, exact | inputs), exact | inputs),
                 exact=self._scored(exact, exact | inputs),
                 sound=self._scored(self._settled(sound, exact, exact | inputs), exact | inputs),
-                floor=FLOORS[self.dtype],
+                floor=self._floors(local),
                 factor=localise.FACTOR * run.params.slack,
             )
 
@@ -87,15 +91,25 @@ class Comparison:
             return False
         return tap != TOP_K or (x.min() >= 0 and x.max() < self.reference[HEAT].size)
 
+    def _floors(self, taps: Taps) -> dict[str, float]:
+        """One bf16 rounding of a box's centre would hide half a cell, so it is allowed only where it was made."""
+        floors = dict.fromkeys(self.reference, FLOORS[self.dtype])
+        if CENTRE in floors and CENTRE in taps and not _is_rounded(taps[CENTRE], "bf16"):
+            floors[CENTRE] = min(floors[CENTRE], FLOORS["fp16"])
+        return floors
+
     def _guess_format(self) -> str:
         floats = {tap: x for tap, x in self.usable.items() if tap != TOP_K and np.isfinite(x).all() and x.any()}
         for dtype in ("bf16", "fp16"):
-            if 2 * sum(np.array_equal(formats.round_to(x, dtype), x) for x in floats.values()) > len(floats):
+            if 2 * sum(_is_rounded(x, dtype) for x in floats.values()) > len(floats):
                 return dtype
         # Under autocast the taps are float32 and the products are not.
         errors = [accuracy.check_close(x, self.exact[tap]).rel_l2 or 0 for tap, x in floats.items()]
         typical = np.percentile(errors or [0], 25)
-        return "bf16" if typical > 1e-3 else "fp16" if typical > FLOORS["fp16"] else "float32"
+        if typical <= FLOORS["fp16"]:
+            return "float32"
+        self.doubt = "Only the size of its errors suggests that format: if the port is float32, set dtype."
+        return "bf16" if typical > 1e-3 else "fp16"
 
     def _scored(self, taps: Taps, source: Taps) -> Taps:
         """Top-k as the scores of what was chosen: equal scores may be chosen in any order, but none twice."""
@@ -119,7 +133,7 @@ class Comparison:
         return taps | {HEAT: np.where(flipped, exact[HEAT], taps[HEAT])}
 
     def hint(self) -> str:
-        """A likelier cause than a faulty module, where the taps suggest one."""
+        """A reason to doubt the verdict, where the taps suggest one."""
         judged = [row for row in self.rows if row["status"] != "skipped"]
         tap = localise.first_bad(self.rows)
         if tap in self.usable and self.model.modules[tap].level is not None:
@@ -129,9 +143,9 @@ class Comparison:
                 and (accuracy.check_close(self.usable[tap], self.exact[tap]).rel_l2 or 0) > 0.3
             ):
                 return "Its rows look right but are in another order: if that is meant, give row_order."
-        if 2 * sum(row["status"] == "wrong" for row in judged) > len(judged) > 2:
-            return "Most modules fail: check that frame, crop, checkpoint and dtype are those of the port."
-        return ""
+        if sum(row["status"] == "wrong" for row in judged) > max(len(judged) / 3, 3):
+            return "Many modules fail: check that frame, crop, checkpoint and dtype are those of the port."
+        return "" if tap else self.doubt
 
     def rank(self) -> None:
         """Add each module's `gain`, as a share of the error of the output that it is nearest to."""
