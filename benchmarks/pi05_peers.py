@@ -58,7 +58,7 @@ def main() -> None:
     rows = wb.run_sweep(run, cells, lambda: cell_row, timeout_s=job.params.timeout_s, fresh=True, label="cells")
     print(run.table("frontend", "kernels", "p50_ms", "x_floor", "worst_cos", "status", "reason").to_string(index=False))
     said, found = ratios(rows)
-    opening = f"On {job.device.name}, the built-in {findings.model_name(job)}, with views={values['views']}:"
+    opening = f"The built-in model ran on {job.device.name} as {findings.model_name(job)}; views={values['views']}."
     print(run.finish(" ".join([opening, *said]), **found))
 
 
