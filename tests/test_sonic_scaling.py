@@ -120,6 +120,13 @@ def test_every_sample_policy(name, shared, tmp_path):
     assert run.record["weights"].startswith("checkpoint")
 
 
+def test_weights_that_stay_in_the_cache_are_no_part_of_the_floor(tmp_path):
+    run, (result,), *_ = study(tmp_path, engines="ort_cpu", batch=1, max_batch=1)
+    if not run.device.facts["cache_bytes"]:
+        pytest.skip("this host does not tell the size of its cache")
+    assert run.rows[0]["floor_ms"] == pytest.approx(result.flops / result.ceilings.tflops["float32"] / 1e9)
+
+
 def test_a_policy_with_a_selector_a_state_and_a_discrete_output(tmp_path):
     text = """(float[1,3] x, int64[1] mode, float[2,1,3] h) => (int64[1] best, float[2,1,3] next)
         <float[2,3] table = {1, 2, 3, 3, 2, 1}> {

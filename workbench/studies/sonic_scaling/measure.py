@@ -30,7 +30,7 @@ class Result:
     labels: Row  # what each of its rows starts with
     builtin: bool
     ceilings: Ceilings | None
-    weight_bytes: int
+    weight_bytes: int  # read from memory in each tick
     flops: int  # for each environment
     rows: list[Row] = dataclasses.field(default_factory=list)
     deadline: search.Search | None = None
@@ -101,6 +101,8 @@ def _measure(run: Run[Params], workload: Workload, engine: Engine, builtin: bool
     if providers := getattr(engine, "providers", None):
         labels["providers"] = ", ".join(providers)
     nbytes = cost.weight_bytes if dtype in ("float32", "tf32") else formats.nbytes((1, cost.parameters), dtype)
+    if nbytes <= (device.facts.get("cache_bytes") or 0):  # they stay there from one tick to the next
+        nbytes = 0
     result = Result(labels, builtin, _ceilings(run, engine, dtype), nbytes, cost.flops)
 
     for batch in progress.track(p.batch, result.name):
