@@ -50,6 +50,7 @@ def test_swapping_the_sides_mirrors_the_verdict(a, b):
         ({}, {"work": {"size": "tiny"}}, "another size"),
         ({}, {"weights": "checkpoint /x (fingerprint 12)"}, "another model"),
         ({}, {"device": {"kind": "cpu", "name": "another CPU", "mode": "real"}}, "another device"),
+        ({"cold": True}, {}, "cold caches"),
         ({"clock": "device"}, {}, "another clock"),
         ({"observers": "TT_METAL_WATCHER"}, {}, "B was timed under TT_METAL_WATCHER"),
         ({"median_ms": None}, {}, "not timed"),

@@ -34,7 +34,7 @@ def write(folder: Path, notebook: Mapping[str, Any] | None = None) -> None:
 
 
 def render(run: record.Record, notebook: Mapping[str, Any] | None = None) -> str:
-    cells = list(notebook["cells"]) if notebook else []
+    cells: list[Mapping[str, Any]] = list(notebook["cells"]) if notebook else []
     title = run["study"]
     if (
         cells
@@ -50,7 +50,7 @@ def render(run: record.Record, notebook: Mapping[str, Any] | None = None) -> str
     return TEMPLATES.get_template("report.html").render(
         run=run,
         title=title,
-        blocks=[block for cell in cells for block in _blocks(cell)],
+        blocks=[block for section in _sections(cells) for block in section],
         rows=rows,
         label=record.label,
         command=command(run),
@@ -67,6 +67,18 @@ def command(run: record.Record) -> str:
             flag = f"--{name.replace('_', '-')}"
             words += [flag] if value is True else [f"{flag}={text}"] if text.startswith("-") else [flag, text]
     return shlex.join(words)
+
+
+def _sections(cells: list[Mapping[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """The blocks under each heading. A section whose code showed nothing did not apply to this run, and is left out."""
+    sections: list[list[dict[str, Any]]] = [[]]
+    for cell in cells:
+        if cell["cell_type"] == "markdown" and "".join(cell["source"]).startswith("## "):
+            sections.append([])
+        sections[-1] += _blocks(cell)
+    for index, blocks in enumerate(sections):
+        if index == 0 or {block["kind"] for block in blocks} != {"prose", "code"}:
+            yield blocks
 
 
 def _blocks(cell: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -87,6 +99,6 @@ def _blocks(cell: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         elif "text/html" in data:
             yield {"kind": "output", "html": Markup(data["text/html"])}
         elif "text/markdown" in data:
-            yield {"kind": "prose", "html": Markup(markdown(data["text/markdown"]))}
+            yield {"kind": "output", "html": Markup(markdown(data["text/markdown"]))}
         elif "text/plain" in data:
             yield {"kind": "text", "text": data["text/plain"]}

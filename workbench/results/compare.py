@@ -13,7 +13,7 @@ from workbench.record import Record, Row
 MIN_EFFECT = 0.05
 MIN_PROCESSES = 3
 PRECISION = ("policy", "dtype", "variant")
-ACCURACY = ("rel_l2", "cosine", "pcc", "cos_vs_fp32_ref", "maxdiff_vs_ref", "rel_max_diff", "token_flips")
+ACCURACY = ("rel_l2", "cosine", "pcc", "cos_vs_fp32_ref", "maxdiff_vs_ref", "rel_max_diff", "token_flip_share")
 
 
 @dataclasses.dataclass
@@ -145,6 +145,7 @@ def _judge(label: str, a: Row, b: Row, blocked: str, min_effect: float) -> Verdi
     result.newly_wrong = b["status"] in record.FAILING and a["status"] not in record.FAILING
     differing = [(what, a.get(name), b.get(name)) for what, name in (("clock", "clock"), ("size", "flops"))]
     reasons = [blocked, *(f"another {what}: {x} against {y}" for what, x, y in differing if x and y and x != y)]
+    reasons += ["one was timed with cold caches" * (bool(a.get("cold")) != bool(b.get("cold")))]
     reasons += [f"{side} is {row['status']}" for side, row in (("A", a), ("B", b)) if row["status"] != "ok"]
     reasons += [
         f"{side} was timed under {row['observers']}" for side, row in (("A", a), ("B", b)) if row.get("observers")

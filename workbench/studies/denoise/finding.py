@@ -66,6 +66,9 @@ def sentence(run: Run[Params], job: Job, planned: Streams) -> str:
             f"{_size(row['total_bytes'])}, and is at {row['x_floor']:.2f} times its predicted floor of "
             f"{_ms(row['floor_ms'])}, where {row['binds']} binds."
         ]
+    if run.summary.get("reference_matches") is False:
+        miss = run.summary["reference_max_abs"]
+        parts.append(f"But the float32 model itself misses the sample's expected actions, by up to {miss:.3g}.")
     if row["status"] == "wrong":
         parts.append(f"Its result is wrong: {row['reason']}.")
     parts += filter(None, [ladder.sentence(run.rows)])

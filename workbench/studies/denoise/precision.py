@@ -25,7 +25,7 @@ def reference(run: Run[Params], bench: Bench) -> np.ndarray | None:
     path = _evaluate(job, job.policy.all_in("float32"), bench, emulated=False)
     if job.sample.expected_actions is not None:
         check = check_close(path[-1], job.sample.expected_actions)
-        run.summary["reference_max_abs"] = check.max_abs
+        run.summary |= {"reference_max_abs": check.max_abs, "reference_matches": check.passed}
         if not check.passed:
             run.warn(f"the float32 model does not give the sample's expected_actions: {check.reason}")
     return path
