@@ -148,12 +148,22 @@ def test_a_dynamic_export_with_a_reshape_fixed_inside_is_mended(tmp_path):
     assert_same_rows(source, tmp_path / "out.onnx")
 
 
-def test_an_export_with_several_rows_gets_any_batch(tmp_path):
-    net = Net(lambda m, x: m.a(x).view(4, 3, 4).softmax(2).view(4, -1))
-    source = export(net, [torch.ones(4, WIDTH)], tmp_path / "in.onnx")
+@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda m, x: m.a(x).view(len(x), 3, 4).softmax(2).view(len(x), -1),
+        lambda m, x: m.a(x)[:, None].squeeze(),
+        lambda m, x: m.a(x)[:, :1].squeeze(),
+        lambda m, x: m.a(x).squeeze(),
+    ],
+)
+def test_an_export_with_several_rows_gets_any_batch(fn, opset, tmp_path):
+    net = Net(fn)
+    source = export(net, [torch.ones(4, WIDTH)], tmp_path / "in.onnx", opset=opset)
     convert.convert(source, tmp_path / "out.onnx")
     many, x = ort.InferenceSession(tmp_path / "out.onnx", providers=["CPUExecutionProvider"]), torch.randn(7, WIDTH)
-    expected = net.a(x).view(7, 3, 4).softmax(2).view(7, -1).detach()
+    expected = net(x).detach()
     np.testing.assert_allclose(many.run(None, {many.get_inputs()[0].name: x.numpy()})[0], expected, 1e-4, 1e-6)
 
 

@@ -51,6 +51,7 @@ def one_row(untouched: Any) -> tuple[Traced, Values]:
         if graph.input[i].name not in inputs:
             del graph.input[i]
     if (size := fixed_batch(graph)) > 1:
+        _name_squeezed_axes(model)
         _shrink(graph, size)
     while True:
         graphs.set_nodes(graph, graphs.needed(graph.node, [y.name for y in graph.output]))
@@ -63,6 +64,25 @@ def one_row(untouched: Any) -> tuple[Traced, Values]:
         if not all(isinstance(values[name], np.ndarray) for name in node.output if name in traced.live):
             raise WorkbenchError(f"{graphs.label(node)} makes a sequence or a map, which has no batch axis")
     return traced, values
+
+
+def _name_squeezed_axes(model: Any) -> None:
+    """A Squeeze with no axes keeps several rows, and would drop a single one."""
+    nodes = [n for n in model.graph.node if n.op_type == "Squeeze" and not (any(n.input[1:]) or n.attribute)]
+    if not nodes:
+        return
+    traced = Traced(model)
+    _, values = rows.first_row(traced)
+    for node in nodes:
+        axes = [axis for axis, size in enumerate(traced.shape(values, node.input[0])) if size == 1]
+        del node.input[1:]
+        if not axes:
+            node.op_type = "Identity"
+        elif graphs.opset(model) < 13:
+            node.attribute.append(onnx.helper.make_attribute("axes", axes))
+        else:
+            node.input.append(f"{node.output[0]}/axes")
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(axes, np.int64), node.input[1]))
 
 
 def _shrink(graph: Any, size: int) -> None:
