@@ -200,10 +200,13 @@ def test_two_dumps_are_compared_only_on_the_same_frame(start, tmp_path):
         return run.record
 
     before = record({BLOCK: np.ones(3)})
-    assert compare.obstacles(before, record({BLOCK: np.zeros(3)})) == []
+    np.save(tmp_path / "elsewhere.npy", GOLDEN["io.points"])
+    assert compare.obstacles(before, record({BLOCK: np.zeros(3)}, frame=tmp_path / "elsewhere.npy")) == []
+    np.save(tmp_path / "points.npy", GOLDEN["io.points"][1:])
+    assert "(frame)" in compare.obstacles(before, record({BLOCK: np.ones(3)}))[0]
     other = record({BLOCK: np.ones(3)}, frame="sample", crop=3, mode="exact")
     assert [text.split(":")[0] for text in compare.obstacles(before, other)] == [
-        f"another model ({name})" for name in ("frame", "crop", "mode")
+        f"another model ({name})" for name in ("crop", "mode", "frame")
     ]
 
 

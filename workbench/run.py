@@ -34,6 +34,7 @@ class Run(Generic[P]):
         self.device: hardware.Device | None = None
         self.rows: list[Row] = []
         self.summary: dict[str, Any] = {}
+        self.work: dict[str, Any] = {}  # what two runs must share to be compared, besides `params.work`
         self._lock: lock.Lock | None = None
         self._sessions: list[session.Session] = []
         self.record: record.Record = {
@@ -128,7 +129,7 @@ class Run(Generic[P]):
 
     def save(self) -> None:
         self.record["warnings"] = list(dict.fromkeys(self.record["warnings"]))
-        self.record["work"] = {k: v for k, v in self.record["params"].items() if k in self.params.work}
+        self.record["work"] = {k: v for k, v in self.record["params"].items() if k in self.params.work} | self.work
         record.save(self.folder, self.record)
 
     def close(self) -> None:

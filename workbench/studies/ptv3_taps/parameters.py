@@ -50,7 +50,7 @@ with warnings.catch_warnings():
 
     class Params(parameters.Params):
         row_key: ClassVar[tuple[str, ...]] = ("tap",)
-        work: ClassVar[tuple[str, ...]] = ("size", "frame", "crop", "mode")
+        work: ClassVar[tuple[str, ...]] = ("size", "crop", "mode")
 
         frame: Annotated[str, _word_or_file("sample")]
         stride: Annotated[int, pydantic.Field(ge=3)] | None

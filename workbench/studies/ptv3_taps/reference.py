@@ -29,6 +29,8 @@ def prepare(run: Run[Params]) -> Setup:
         run.warn("qhead does nothing without det")
     config = SIZES[p.size]
     frame = tables.prepare(_cropped(p, config), config, p.mode)
+    run.work["frame"] = p.frame if p.frame == "sample" else files.fingerprint([Path(p.frame)])  # paths differ by host
+    run.save()
     if p.checkpoint:
         config, values = checkpoint.load(p.checkpoint, config, p.det)
         run.use_checkpoint(p.checkpoint, checkpoint.parts(p.checkpoint, p.det))
