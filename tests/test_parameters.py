@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from support import ROOT, defaults
 
 import workbench as wb
-from workbench import files, parameters, record, report, roofline
+from workbench import files, parameters, record, roofline
 from workbench.commands.run import parse_flags
+from workbench.results import report
 from workbench.studies import denoise
 
 

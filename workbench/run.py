@@ -148,7 +148,7 @@ class Run(Generic[P]):
                 self.write_report()
 
     def write_report(self) -> None:
-        from workbench import report
+        from workbench.results import report
 
         report.write(self.folder, kernel.cells_that_ran())
 

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench import files, record, report
+from workbench import files, record
 from workbench.errors import WorkbenchError
-from workbench.results import anonymous, runs, trends
+from workbench.results import anonymous, report, runs, trends
 
 MARKER = ".workbench-site"
 

@@ -17,9 +17,10 @@ from nbclient.exceptions import DeadKernelError
 from papermill.engines import NBClientEngine
 from papermill.parameterize import parameterize_notebook
 
-from workbench import parameters, progress, record, report
+from workbench import parameters, progress, record
 from workbench.errors import WorkbenchError, one_line
 from workbench.jupyter import kernel
+from workbench.results import report
 
 GRACE_S = 5
 
