@@ -117,7 +117,7 @@ def test_a_port_with_wrong_actions_fails_the_run(tmp_path):
 
 
 def test_the_ladder_and_the_profile_on_a_cpu(tmp_path):
-    result = papermill("denoise", tmp_path, device="cpu", size="tiny", ladder=True, profile=True, reps=3, warmup=1)
+    result = papermill("denoise", tmp_path, device="cpu", size="tiny", ladder=True, reps=3, warmup=1)
     rungs = {row["rung"]: row for row in result.record["rows"] if "rung" in row}
     assert [row["status"] for row in rungs.values()] == ["ok", "skipped", "ok", "skipped"]
     eager, compiled = rungs["eager"], rungs["compiled"]

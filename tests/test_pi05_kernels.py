@@ -78,7 +78,7 @@ def test_one_traced_step_serves_every_step(monkeypatch, precision):
 
 
 def test_a_profile_tells_the_stages_apart(tmp_path):
-    options = {"size": "tiny", "device": "cpu", "views": 1, "frontends": "torch_bf16", "reps": 3, "profile": True}
+    options = {"size": "tiny", "device": "cpu", "views": 1, "frontends": "torch_bf16", "reps": 3}
     result = papermill("pi05_views", tmp_path, **options)
     kernels = {row["op_class"]: row["kernels"] for row in result.record["summary"]["breakdown"]["classes"]}
     assert [kernels[f"{stage} MLP"] for stage in ("vision", "prefix", "expert")] == [2, 2, 40]

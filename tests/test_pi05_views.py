@@ -59,7 +59,7 @@ def test_the_notebook(tmp_path):
     assert (len(fp8["error_by_dim"]), len(fp8["error_by_step"])) == (32, 10)
     assert [variant["calibration_samples"] for variant in record["summary"]["ablations"]] == [2, 1]
     assert "tiny" in record["finding"] and "synthetic observations" in record["finding"]
-    assert result.report.count("data:image/png") == 8
+    assert result.report.count("data:image/png") == 9
 
 
 def test_a_port_outside_the_package_and_cells_that_fail_alone(tmp_path):

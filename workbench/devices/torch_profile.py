@@ -1,5 +1,6 @@
 """The kernels of one replay, from torch's profiler: CUPTI's on CUDA, and the outermost aten ops on a CPU."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ Span = tuple[str, float, float]  # a kernel's name, and its start and end in µs
 
 def spans(work: Callable[[], Any], cuda: bool) -> list[Span]:
     """In the order that they end. CUPTI slows every later launch of the process, so profile after all timing."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop on the terminal
     with profiler.profile(activities=[profiler.ProfilerActivity.CUDA if cuda else profiler.ProfilerActivity.CPU]) as p:
         work()
         if cuda:

@@ -61,11 +61,9 @@ def timed(rows: list[Row]) -> list[Row]:
     return [row for row in rows if row.get("rung") and row["status"] == "ok"]
 
 
-def table(rows: list[Row]) -> display.Table | display.Note:
-    if not rows:
-        return display.Note("Not run: ladder=true runs it, with the built-in model on torch.")
+def table(rows: list[Row]) -> display.Table | None:
     names = "rung median_ms device_median_ms x_floor x_faster_than_compiled rel_l2 cosine status reason"
-    return display.table(rows, *names.split())
+    return display.table(rows, *names.split()) if rows else None
 
 
 def plot(rows: list[Row]) -> plots.Plot | None:

@@ -92,7 +92,7 @@ def where_time_goes(
         view = breakdown.of_ops_csv(p.ops_csv, subject, costs, streams.op_class, job.target)
     elif bench is None or bench.session.device.kind == "tt":
         view = "for a Tenstorrent card, give ops_csv, the file that its profiler writes"
-    elif not (bench.session.device.kind == "cuda" if p.profile is None else p.profile):
+    elif not p.profile:
         view = "profile=true takes one"
     else:
         view = breakdown.of_trace(timed_stage(stages), subject, bench.streamed.costs, streams.op_class, bench.roofs[0])

@@ -72,7 +72,7 @@ class Params(parameters.Params):
     trace_layout: Annotated[str, one_of("per_stage", "single")]
     kernels: Annotated[str, one_of("plain", "compiled", "fused")]
     ladder: bool
-    profile: bool | None
+    profile: bool
     ops_csv: ExistingPath | None
     warmup: pydantic.NonNegativeInt
     reps: pydantic.PositiveInt

@@ -62,7 +62,7 @@ class Params(parameters.Params):
     min_cosine: float = pydantic.Field(ge=-1, le=1)
     seed: int = pydantic.Field(ge=0, lt=2**31)
     kernels: Annotated[str, one_of("plain", "compiled", "fused")]
-    profile: bool | None
+    profile: bool
     ops_csv: ExistingPath | None
     warmup: pydantic.NonNegativeInt
     reps: pydantic.PositiveInt

@@ -29,8 +29,7 @@ def _subject(name: str, views: int) -> str:
 
 def of_cell(job: Job, cell: Row, trace: Any, roof: roofline.Ceilings | None) -> Row:
     """In the cell's worker, after its timing. The fields are lists, with an entry for each op class."""
-    assert job.device
-    if not (trace and roof and (job.device.kind == "cuda" if job.params.profile is None else job.params.profile)):
+    if not (trace and roof and job.params.profile):
         return {}
     counted = _costs(job, cell["num_views"], cell["frontend"].split("_")[1])
     view = breakdown.of_trace(trace, "", counted, op_class, roof)
@@ -52,7 +51,7 @@ def chosen(run: Run[Params], job: Job) -> breakdown.Breakdown | str:
         view = breakdown.Breakdown(_subject(row["frontend"], row["num_views"]), "torch's profiler", classes)
     else:
         reasons = (row["no_profile"] for row in run.rows if "no_profile" in row)
-        return next(reasons, "profile=true takes one of each timed torch cell, and ops_csv reads a Tenstorrent card's")
+        return next(reasons, "only a timed torch cell has one, with profile=true; ops_csv reads a Tenstorrent card's")
     run.summary["breakdown"] = view
     run.save()
     return view
