@@ -52,12 +52,13 @@ class Breakdown:
 
     def advice(self) -> display.Note:
         total = sum(row["ms"] for row in self.classes)
-        changes = [
-            f"({i}) {row['op_class']}, up to {display.number(row['gain_ms'])} ms ({row['gain_ms'] / total:.0%}): "
-            f"{row['change']}."
-            for i, row in enumerate(self.classes[:3], 1)
-            if row["gain_ms"] > 0
-        ]
+        gains = collections.defaultdict(list)  # by the change that would bring them
+        for i, row in enumerate(self.classes[:3], 1):
+            if (ms := row["gain_ms"]) > 0:
+                gains[row["change"]].append(
+                    f"({i}) {row['op_class']}, up to {display.number(ms)} ms ({ms / total:.0%})"
+                )
+        changes = [f"{'; '.join(classes)}: {change}." for change, classes in gains.items()]
         start = f"Under {self.source}, {self.subject} takes {display.number(total)} ms."
         return display.Note(" ".join([start, *(["Most to gain:", *changes] if changes else [])]))
 
