@@ -88,6 +88,18 @@ def test_a_sick_device_stops_the_sweep_and_resume_goes_on(start):
         wb.run_sweep(start(resume=first.folder, scale=2), cells("a"), lambda: measure)
 
 
+def test_progress_shows_before_the_first_row_ends(start, monkeypatch):
+    def until_shown(cell):
+        while "0/1" not in Path("terminal").read_text():
+            time.sleep(0.05)
+        return {}
+
+    with Path("terminal").open("w") as terminal:
+        monkeypatch.setattr(sys, "stderr", terminal)
+        (row,) = wb.run_sweep(start(), cells("a"), lambda: until_shown, timeout_s=60)
+    assert row["status"] == "ok"
+
+
 def test_a_setup_that_fails_stops_the_sweep(start):
     with pytest.raises(wb.WorkbenchError, match="device=cuda:99 is absent"):
         wb.run_sweep(start(), cells("a b"), lambda: wb.open_session("cuda:99"))

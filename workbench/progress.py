@@ -1,11 +1,14 @@
 """Progress that reaches the reader: the terminal when headless, the cell in JupyterLab."""
 
+import operator
 import os
 import sys
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 HANDOFF = "WORKBENCH_HANDOFF"  # set for a headless kernel: the file through which it tells the engine its run folder
+_bars: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _stream() -> TextIO:
@@ -17,10 +20,21 @@ def say(text: str) -> None:
     print(text, file=_stream(), flush=True)
 
 
-def track(items: Iterable[Any], label: str, total: int | None = None) -> Any:
-    """A tqdm bar; in a log it is redrawn only every ten seconds."""
+def track(items: Iterable[Any], label: str, total: int | None = None) -> Iterator[Any]:
+    """The items, under a tqdm bar; in a log it is redrawn only every ten seconds."""
     from tqdm import tqdm
 
-    stream = _stream()
-    log = stream is sys.__stderr__ and not stream.isatty()
-    return tqdm(items, label, total, file=stream, mininterval=10 if log else 0.3, delay=1, ncols=100)
+    stream, total = _stream(), total or operator.length_hint(items)
+    interval = 10 if stream is sys.__stderr__ and not stream.isatty() else 1
+    options = {"mininterval": interval, "miniters": 0, "smoothing": 0, "delay": 1, "ncols": 100}
+    with tqdm(desc=label, total=total, file=stream, **options) as bar:
+        _bars.add(bar)
+        for item in items:
+            yield item
+            bar.update()
+
+
+def tick() -> None:
+    """Keep the bars' clocks running during one long item. No thread does this, as it would disturb a timing."""
+    for bar in _bars:
+        bar.update(0)

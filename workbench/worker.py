@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from workbench import arrays, hardware, lock, record, session
+from workbench import arrays, hardware, lock, progress, record, session
 from workbench.errors import WorkbenchError, WrongReplay, one_line
 from workbench.jupyter import kernel
 
@@ -55,6 +55,7 @@ class Worker:
         try:
             self.pipe.send_bytes(cloudpickle.dumps(request))
             while not self.pipe.poll(0.2):
+                progress.tick()
                 if self.process.poll() is not None:  # a child of the worker may still hold the pipe open
                     raise EOFError
                 if time.monotonic() > deadline:
