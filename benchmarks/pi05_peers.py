@@ -55,7 +55,7 @@ def main() -> None:
 
     ways = ON_CUDA * (job.device.kind == "cuda") + ANYWHERE
     cells = [{"frontend": name, "kernels": kernels, "num_views": values["views"]} for name, kernels in ways]
-    rows = wb.run_sweep(run, cells, lambda: cell_row, timeout_s=job.params.timeout_s, fresh=True, label="cells")
+    rows = wb.run_sweep(run, cells, lambda: cell_row, timeout_s=job.timeout_s, fresh=True, label="cells")
     print(run.table("frontend", "kernels", "p50_ms", "x_floor", "worst_cos", "status", "reason").to_string(index=False))
     said, found = ratios(rows)
     opening = f"The built-in model ran on {job.device.name} as {findings.model_name(job)}; views={values['views']}."

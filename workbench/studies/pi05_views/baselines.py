@@ -57,7 +57,7 @@ def compute(job: Job) -> Baseline | None:
     progress.say("computing the float32 reference")
     try:
         # Not a cell, so a short timeout_s must not stop the run here.
-        answer = in_worker(lambda: _run(job, images), max(p.timeout_s, 600) * len(p.views))
+        answer = in_worker(lambda: _run(job, images), max(job.timeout_s, 600) * len(p.views))
     except WorkerFailed as failure:
         raise WorkbenchError(f"no float32 reference: {failure}") from None
     noises = np.array(answer["noises"], np.float32)

@@ -46,6 +46,15 @@ class Job:
         return isinstance(self.weights["torch"], Synthetic)
 
     @property
+    def slow(self) -> bool:
+        """At true size on two CPU cores, an emulated cell takes half an hour."""
+        return self.size == "full" and self.device is not None and self.device.kind == "cpu"
+
+    @property
+    def timeout_s(self) -> float:
+        return self.params.timeout_s or (3 * 3600 if self.slow else 1800)
+
+    @property
     def seeds(self) -> range:
         return range(self.params.seed + 1, self.params.seed + 1 + self.params.accuracy_samples)
 

@@ -38,7 +38,7 @@ def sweep(run: Run[Params], job: Job, baseline: Baseline | None) -> list[Row]:
     if baseline is None:
         return [run.add_row(**cell, size=job.size, **UNTIMED, **_floor(job, cell, job.target)) for cell in job.cells()]
     measure = functools.partial(cell_row, job, baseline)
-    return run_sweep(run, job.cells(), lambda: measure, timeout_s=job.params.timeout_s, fresh=True, label="cells")
+    return run_sweep(run, job.cells(), lambda: measure, timeout_s=job.timeout_s, fresh=True, label="cells")
 
 
 def factory(job: Job) -> Callable[[Request], Port]:
@@ -176,9 +176,8 @@ def ablate(run: Run[Params], job: Job, baseline: Baseline | None) -> list[Row]:
     These are variations on one row, and are kept in the summary, apart from the rows.
     """
     p = job.params
-    slow = job.size == "full" and job.device and job.device.kind == "cpu"
     rows = [row for row in run.rows if row.get("calibration_samples") and row.get("cos_vs_fp32_ref") is not None]
-    if not (baseline and rows and (not slow and not p.port if p.ablate is None else p.ablate)):
+    if not (baseline and rows and (not job.slow and not p.port if p.ablate is None else p.ablate)):
         return []
     base = max(rows, key=lambda row: ("awq" in row, row["num_views"], row["frontend"].startswith("torch")))
     request, count = job.request(base["frontend"], base["num_views"]), base["calibration_samples"]
@@ -202,7 +201,7 @@ def ablate(run: Run[Params], job: Job, baseline: Baseline | None) -> list[Row]:
     results = [{"variant": "as run"} | {name: base[name] for name in kept if name in base}]
     for label in progress.track(variants, "variants"):
         try:
-            result = in_worker(functools.partial(variant, variants[label]), p.timeout_s)
+            result = in_worker(functools.partial(variant, variants[label]), job.timeout_s)
         except WorkerFailed as failure:
             run.warn(f"the variant with {label} gave no result: {failure}")
             if failure.status == "timeout":  # the device may be hung

@@ -66,7 +66,7 @@ class Params(parameters.Params):
     ops_csv: ExistingPath | None
     warmup: pydantic.NonNegativeInt
     reps: pydantic.PositiveInt
-    timeout_s: pydantic.PositiveFloat
+    timeout_s: pydantic.PositiveFloat | None
     dry_run: bool
     target: str
     resume: ExistingPath | None
