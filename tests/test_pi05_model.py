@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import json
 import math
@@ -228,3 +229,13 @@ def test_reads_what_orbax_wrote(tmp_path, other_layout):
     metadata.write_text(metadata.read_text().replace("pos_embedding", "other"))
     with pytest.raises(wb.WorkbenchError, match="params has no PaliGemma/img/pos_embedding"):
         Orbax(tmp_path)
+
+
+def test_jax_on_a_cpu_upcasts_a_matrix_only_when_it_is_used():
+    deep = config.Stack(6, 128, 2, 16, 512)
+    sizes = dataclasses.replace(TINY, prefix=deep, expert=deep, steps=1)
+    with wb.open_session("cpu", "jax") as session:
+        ops = on_jax.make_ops(session, Layout(Synthetic(sizes), [2], 2), Scheme("bf16"))
+        trace = session.capture(functools.partial(network.infer, ops, sizes), FRAMES[0], NOISE, verify=False)
+        memory = trace.program.memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 2  # all at once would be twice as much

@@ -23,7 +23,10 @@ def make_ops(session: Any, layout: Layout, scheme: Scheme) -> "JaxPi05":
 
 @partial(jax.jit, static_argnames=("operands", "dtype"))
 def _product(x: Tensor, w: Tensor, bias: Tensor | None, scale: Tensor | None, operands: Any, dtype: Any) -> Tensor:
-    y = contract("mk,nk->mn", x.reshape(-1, x.shape[-1]).astype(operands), w.astype(operands))
+    rows = x.reshape(-1, x.shape[-1]).astype(operands)
+    if w.dtype != operands:  # made to wait for x, or XLA would upcast every matrix of the model before it starts
+        w = w.astype(operands) + 0 * rows[0, 0]
+    y = contract("mk,nk->mn", rows, w)
     y = y if scale is None else y * scale
     return (y if bias is None else y + bias).astype(dtype).reshape(*x.shape[:-1], -1)
 
