@@ -20,6 +20,7 @@ SLICINGS: dict[str, dict[str, Any]] = {"": {}} | {
 }
 DEFAULTS = {
     "cpu": "auto cl h2 h4 w2 h4cl w4cl bf16cl",
+    "slow cpu": "auto cl h2 w2 h4cl",  # where oneDNN has no bf16, as on AVX2, bf16cl takes seven times auto's time
     "cuda": "auto cl at clat h2 h4 w2 w4 h2cl h4cl w2cl fp32 fp32cl bf16 bf16cl bf16clat h2bf16cl",
 }
 
@@ -37,7 +38,8 @@ class Builder:
             | {"precision": precisions[precision], "channels_last": bool(last), "autotune": bool(tuned)}
             for cut, precision, last, tuned in names
         }
-        self.defaults = DEFAULTS[device.kind].split()
+        quick = self.cuda or (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        self.defaults = DEFAULTS[device.kind if quick else "slow cpu"].split()
 
     def capture(self, session: Any, shape: Shape, config: str, x: np.ndarray, weight: np.ndarray, calls: int) -> Trace:
         settings = self.configs[config]
