@@ -1,7 +1,8 @@
 """Bytes, FLOPs and the floors that they predict, for one cell or a whole table."""
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from workbench import counting
@@ -21,16 +22,13 @@ def memory_bytes(layout: Layout, precision: str) -> int:
     return sum(sizes) * (4 if precision == "float32" else 2) + 8 * 4 * max(sizes)
 
 
-def _at_rates(flops: Mapping[str, int], roof: Ceilings) -> dict[str, int]:
-    """Each format's FLOPs under the fastest format that holds its values, as a narrow one can always be widened."""
-    charged: dict[str, int] = {}
-    for dtype, count in flops.items():
-        choices = [dtype]
-        while choices[-1] in WIDER:
-            choices.append(WIDER[choices[-1]])
-        best = max(choices, key=lambda name: roof.tflops.get(name, 0))
-        charged[best] = charged.get(best, 0) + count
-    return charged
+def widened(roof: Ceilings) -> Ceilings:
+    """Each format at the rate of the fastest that holds its values, as a narrow one can always be widened."""
+    rates = dict(roof.tflops)
+    for narrow, wide in reversed(WIDER.items()):
+        if wide in rates:
+            rates[narrow] = max(rates.get(narrow, 0), rates[wide])
+    return dataclasses.replace(roof, tflops=rates)
 
 
 def predict(layout: Layout, precision: str, roof: Ceilings | None) -> Row:
@@ -40,7 +38,7 @@ def predict(layout: Layout, precision: str, roof: Ceilings | None) -> Row:
         nbytes, flops = counting.total_bytes(ops), counting.flops_by_dtype(ops)
         row |= {f"{stage}_bytes": nbytes, f"{stage}_flops": sum(flops.values())}
         if roof:
-            floor = roof.floor(nbytes, _at_rates(flops, roof))
+            floor = widened(roof).floor(nbytes, flops)
             row |= {f"{stage}_floor_ms": floor.ms, f"{stage}_binds": floor.binds}
 
     def total(what: str) -> Any:

@@ -9,6 +9,7 @@ from workbench.models.pi05 import costs
 from workbench.record import Row
 from workbench.run import Run
 from workbench.studies import breakdown
+from workbench.studies.pi05_views import floors
 from workbench.studies.pi05_views.job import Job
 from workbench.studies.pi05_views.params import Params
 
@@ -32,7 +33,7 @@ def of_cell(job: Job, cell: Row, trace: Any, roof: roofline.Ceilings | None) -> 
     if not (trace and roof and job.params.profile):
         return {}
     counted = _costs(job, cell["num_views"], cell["frontend"].split("_")[1])
-    view = breakdown.of_trace(trace, "", counted, op_class, roof)
+    view = breakdown.of_trace(trace, "", counted, op_class, floors.widened(roof))
     if isinstance(view, str):
         return {"no_profile": view}
     return {f"profile_{field}": [row[field] for row in view.classes] for field in view.classes[0]}
