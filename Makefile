@@ -4,13 +4,16 @@ PYTHON ?= $(shell for p in python3.12 python3; do $$p -c '' 2>/dev/null && echo 
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint lab env
+.PHONY: run test quick lint lab env
 
 run: $(READY)
 	$(BIN)/papermill notebooks/denoise.ipynb -p version n16 $(ARGS)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+quick: $(READY)
+	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
 
 lint: $(READY)
 	$(BIN)/ruff check

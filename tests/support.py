@@ -44,10 +44,17 @@ class Result:
     @property
     def error(self):
         """The one line of a failed command."""
-        assert self.code != 0
-        assert "Traceback" not in self.stderr
-        (line,) = [line for line in self.stderr.splitlines() if line.startswith("error: ")]
-        return line
+        lines = [line for line in self.stderr.splitlines() if line.startswith("error: ")]
+        if self.code == 0 or len(lines) != 1 or "Traceback" in self.stderr:
+            pytest.fail(f"expected one line of error; the exit status was {self.code}, and stderr:\n{self.stderr}")
+        return lines[0]
+
+    @property
+    def ok(self):
+        """The record of a command that succeeded."""
+        if self.code != 0 or self.record["status"] != "ok":
+            pytest.fail(f"the exit status was {self.code}, and stderr:\n{self.stderr}")
+        return self.record
 
 
 def call(words, out, env=None, **options):

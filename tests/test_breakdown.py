@@ -91,6 +91,7 @@ def test_a_bad_ops_csv_is_named(tmp_path, edit, target, message):
         tt_ops_csv.replays(path, roofline.card(target))
 
 
+@pytest.mark.slow
 def test_a_dry_run_shows_a_cards_profile(tmp_path):
     path = write_ops(tmp_path / "ops.csv", 4 * (4 * 4 + 6))  # steps, blocks, their matmuls, those around them
     result = papermill("denoise", tmp_path, size="tiny", dry_run=True, ops_csv=path)

@@ -104,6 +104,7 @@ def test_the_originals_json_is_a_baseline(tmp_path):
     assert "device" in compare.compare(before, after | {"device": run()["device"]})[0].reason
 
 
+@pytest.mark.slow
 def test_rounds_are_fresh_processes_and_feed_the_notebook(tmp_path):
     code = "import os, workbench as wb\nrun = wb.start_run('s', wb.Params, globals())\n"
     code += "run.add_row(name='x', median_ms=os.getpid())\nrun.finish('done')"

@@ -93,6 +93,7 @@ def test_only_a_confirmed_gain_is_counted(prepare, verdict, use, saved):
     assert (winner["use"], winner["saved_us"]) == (use, pytest.approx(saved))
 
 
+@pytest.mark.slow
 def test_a_users_shapes_on_the_cpu_and_resume(tmp_path):
     (tmp_path / "mine.yaml").write_text(
         "=stem: {height: 9, width: 3, cin: 4, cout: 8, k: 2, stride: 2, groups: 2, served: cl}"
@@ -126,6 +127,7 @@ class Faulty(Builder):
 """
 
 
+@pytest.mark.slow
 def test_a_port_whose_baseline_crashes_and_whose_result_is_wrong(tmp_path):
     (tmp_path / "convs.py").write_text(examples("conv_slices")[0] + FAULTY)
     result = papermill(
@@ -140,6 +142,7 @@ def test_a_port_whose_baseline_crashes_and_whose_result_is_wrong(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_mock_agrees_with_the_golden(tmp_path):
     """Four shapes, with five kinds of refusal among them."""
     needs_ttnn()

@@ -19,6 +19,7 @@ def golden_run(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_on_a_checkpoint(golden_run):
     record, (timed, emulated) = golden_run.record, golden_run.record["rows"]
     assert (golden_run.code, record["status"], record["params"]["version"]) == (0, "ok", "n17")
@@ -64,6 +65,7 @@ def check_in_a_browser(result):
     assert complaints == []
 
 
+@pytest.mark.slow
 def test_a_dry_run_from_a_wheel_needs_no_framework_and_no_plug_in(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     site = tmp_path / "site"
@@ -91,6 +93,7 @@ def test_a_dry_run_from_a_wheel_needs_no_framework_and_no_plug_in(tmp_path):
     assert 'torch is not installed: run pip install ".[torch]"' in run("--size", "tiny", "--device", "cpu").error
 
 
+@pytest.mark.slow
 def test_the_documented_port(tmp_path):
     (tmp_path / "my_port.py").write_text(examples("denoise")[0])
     result = papermill(
@@ -103,6 +106,7 @@ def test_the_documented_port(tmp_path):
     assert json.loads(next(tmp_path.glob("bench_*.json")).read_text())["implementation"] == "my_port:Port"
 
 
+@pytest.mark.slow
 def test_a_port_with_wrong_actions_fails_the_run(tmp_path):
     (tmp_path / "bad.py").write_text(
         "from workbench.studies.denoise.builtin import BuiltinPort\n"
@@ -116,6 +120,7 @@ def test_a_port_with_wrong_actions_fails_the_run(tmp_path):
     assert "<img" in result.report
 
 
+@pytest.mark.slow
 def test_the_ladder_and_the_profile_on_a_cpu(tmp_path):
     result = papermill("denoise", tmp_path, device="cpu", size="tiny", ladder=True, reps=3, warmup=1)
     rungs = {row["rung"]: row for row in result.record["rows"] if "rung" in row}

@@ -17,6 +17,7 @@ def write_policy(path):
 
 
 @pytest.mark.parametrize("code", examples("extending"), ids=lambda code: re.search(r'start_run\("(\w+)', code)[1])
+@pytest.mark.slow
 def test_extending(tmp_path, code):
     if "ttnn" in code:
         needs_ttnn()

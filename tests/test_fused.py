@@ -36,6 +36,7 @@ def interpreting(fn):
     return in_subprocess(fn, {"TRITON_INTERPRET": "1"})
 
 
+@pytest.mark.slow
 def test_each_kernel_is_as_close_to_float32_as_the_plain_path():
     def run(cases=SMALL):
         import kernel_checks as checks
@@ -52,6 +53,7 @@ def test_each_kernel_is_as_close_to_float32_as_the_plain_path():
 
 
 @pytest.mark.parametrize("policy", ["bf16", "fp8"])
+@pytest.mark.slow
 def test_the_fused_denoise_is_as_close_to_float32_as_the_plain_one(tmp_path, policy):
     values = defaults("denoise", size="tiny", target="h100", policy=policy, out=tmp_path, kernels="fused")
 
@@ -78,6 +80,7 @@ def test_the_fused_denoise_is_as_close_to_float32_as_the_plain_one(tmp_path, pol
     assert all(rows > tilings.MAX_ROWS for rows in left_to_torch)
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_for_an_h100_without_spills_and_wait_before_any_access(tmp_path):
     needed(importlib.util.find_spec("triton"), "triton")
 

@@ -30,6 +30,7 @@ def notebook(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("stdin", ["terminal", "empty pipe", "piped notebook"])
+@pytest.mark.slow
 def test_the_literal_command(notebook, tmp_path, stdin):
     path = notebook('run.finish(f"dry_run is {dry_run}")')
     source, command = path.read_bytes(), [BIN / "papermill", "study.ipynb", "-p", "dry-run", "1.10"]
@@ -45,6 +46,7 @@ def test_the_literal_command(notebook, tmp_path, stdin):
     assert path.read_bytes() == source
 
 
+@pytest.mark.slow
 def test_an_explicit_output_is_written_too(notebook, tmp_path):
     (tmp_path / "p.yaml").write_text(f"out: {tmp_path / 'runs'}")
     result = call(
@@ -77,11 +79,13 @@ def test_imports_are_light_and_work_in_any_order():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_a_misspelt_parameter_stops_before_anything_runs(notebook, tmp_path):
     assert "unknown parameter prot: did you mean port?" in papermill(notebook(), tmp_path / "runs", prot=1).error
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_an_output_folder_that_cannot_be_written(notebook, tmp_path):
     (tmp_path / "file").touch()
     assert "cannot write" in papermill(notebook(), tmp_path / "file/runs").error
@@ -106,6 +110,7 @@ def test_a_full_disk_leaves_the_last_record_whole(tmp_path):
         ("run.add_row(status='wrong', reason='off'); run.finish('drawn')", "failed", "1 of 2 rows failed"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_leaves_a_record_a_report_and_a_free_lock(notebook, tmp_path, cell, status, error):
     result = papermill(notebook(cell, "run.finish('never')"), tmp_path / "runs")
     assert error in result.error
@@ -116,6 +121,7 @@ def test_a_failure_leaves_a_record_a_report_and_a_free_lock(notebook, tmp_path, 
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+@pytest.mark.slow
 def test_stopping_the_command_ends_a_stuck_kernel(notebook, tmp_path, how):
     path = notebook("import ctypes; open('stuck', 'w').close()\nwhile True: ctypes.PyDLL(None).pause()")
     options = {

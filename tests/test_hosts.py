@@ -46,6 +46,7 @@ def lab(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_each_host_fails_or_succeeds_alone(lab, tmp_path):
     old = tmp_path / "old/device_workbench-0.0.1.dist-info"
     old.mkdir(parents=True)
@@ -78,6 +79,7 @@ def rows_here(tmp_path):
 
 
 @pytest.mark.parametrize("event", ["dropped connection", "Ctrl-C"])
+@pytest.mark.slow
 def test_finished_rows_survive(lab, tmp_path, event):
     with servers.sshd(tmp_path) as (_, config):
         flags = lab(lab={"ssh_config": str(config)})
@@ -107,6 +109,7 @@ def test_finished_rows_survive(lab, tmp_path, event):
     assert (fetched.code, fetched.record["status"], len(rows_here(tmp_path))) == (0, "ok", 2)
 
 
+@pytest.mark.slow
 def test_a_suite_on_slurm_and_here(lab, tmp_path):
     flags = lab(
         slurm={"slurm": {"partition": "bench", "constraint": "fast", "time_min": 5}},

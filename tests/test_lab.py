@@ -82,6 +82,7 @@ def locked():
     return lock.holder(lock.path_of("cpu"))
 
 
+@pytest.mark.slow
 def test_a_days_work(home):
     with jupyterlab(home) as lab:
         lab.open("denoise")
@@ -123,6 +124,7 @@ SMALL = {
 }
 
 
+@pytest.mark.slow
 def test_every_other_notebook_runs_from_its_own_folder(home):
     with jupyterlab(home) as lab:
         for study, values in SMALL.items():

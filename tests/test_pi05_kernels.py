@@ -30,6 +30,7 @@ def infer(ops_class, precision, model=network):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.slow
 def test_each_fused_step_is_as_close_to_float32_as_the_plain_one(precision):
     """Step by step on the same inputs: sharp attention makes the whole model's error vary twofold by chance."""
     needed(importlib.util.find_spec("triton"), "triton")
@@ -77,6 +78,7 @@ def test_one_traced_step_serves_every_step(monkeypatch, precision):
     assert len(graphs) == 3
 
 
+@pytest.mark.slow
 def test_a_profile_tells_the_stages_apart(tmp_path):
     options = {"size": "tiny", "device": "cpu", "views": 1, "frontends": "torch_bf16", "reps": 3}
     result = papermill("pi05_views", tmp_path, **options)

@@ -42,6 +42,7 @@ def actions(ops, samples=3):
 
 @pytest.mark.parametrize("views", [1, 2, 3])
 @pytest.mark.parametrize("framework", OPS)
+@pytest.mark.slow
 def test_matches_the_golden(framework, views):
     weights = Safetensors(GOLDEN)
     ops = OPS[framework](Layout(weights, golden["io.tokens"].tolist(), views), Scheme("float32"))
@@ -129,6 +130,7 @@ def test_the_native_fp8_product_equals_the_emulated_one(framework):
     assert wb.check_close(compiled(native.upload(x)), layer(emulated, emulated.upload(x)))
 
 
+@pytest.mark.slow
 def test_jax_calibrates_nvfp4_as_torch_does():
     ours, theirs = tiny("fp4", framework="jax"), tiny("fp4")
     assert wb.check_close(actions(ours, 1), actions(theirs, 1)).cosine > 0.97
@@ -231,6 +233,7 @@ def test_reads_what_orbax_wrote(tmp_path, other_layout):
         Orbax(tmp_path)
 
 
+@pytest.mark.slow
 def test_jax_on_a_cpu_upcasts_a_matrix_only_when_it_is_used():
     deep = config.Stack(6, 128, 2, 16, 512)
     sizes = dataclasses.replace(TINY, prefix=deep, expert=deep, steps=1)

@@ -45,6 +45,7 @@ def no_checkpoints_from_the_environment(monkeypatch):
     monkeypatch.delenv("PI05_JAX_CKPT", raising=False)
 
 
+@pytest.mark.slow
 def test_the_notebook(tmp_path):
     flags = {"size": "tiny", "views": 2, "frontends": "torch_fp8,torch_bf16", "calibration_samples": 2}
     result = support.papermill("pi05_views", tmp_path, device="cpu", **flags)
@@ -62,6 +63,7 @@ def test_the_notebook(tmp_path):
     assert result.report.count("data:image/png") == 9
 
 
+@pytest.mark.slow
 def test_a_port_outside_the_package_and_cells_that_fail_alone(tmp_path):
     (tmp_path / "my_pi05.py").write_text(PORT)
     port = f"{tmp_path}/my_pi05.py:Mine"
@@ -104,6 +106,7 @@ def write_reference(path, **changes):
     return path
 
 
+@pytest.mark.slow
 def test_the_users_reference_and_a_checkpoint_from_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("PI05_CKPT", str(GOLDEN))
     run, job = start(tmp_path, views=3, reps=3, reference=write_reference(tmp_path / "reference.npz"))

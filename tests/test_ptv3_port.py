@@ -68,6 +68,7 @@ def run(tmp_path, factory):
     return papermill("ptv3_taps", tmp_path, port=f"{__file__}:{factory}", **options)
 
 
+@pytest.mark.slow
 def test_a_sound_port_passes_under_its_own_name(tmp_path):
     result = run(tmp_path, "MyPort")
     assert result.code == 0, result.stderr
@@ -79,6 +80,7 @@ def test_a_sound_port_passes_under_its_own_name(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bf16"])
+@pytest.mark.slow
 def test_other_arithmetic_is_sound_at_true_size(tmp_path, dtype):
     options = {"crop": 4, "device": "cpu", "threads": 1, "dtype": dtype, "port": "test_ptv3_port:MyPort"}
     run = wb.start_run("ptv3_taps", study.Params, defaults("ptv3_taps", out=tmp_path, **options))
@@ -87,6 +89,7 @@ def test_other_arithmetic_is_sound_at_true_size(tmp_path, dtype):
     assert [row["status"] for row in rows[1:15]] == ["ok"] * 14
 
 
+@pytest.mark.slow
 def test_a_faulty_port_fails_the_run_after_drawing_everything(tmp_path):
     result = run(tmp_path, "NoFill")
     assert "encoder.enc.enc2.block0 has the status wrong" in result.error

@@ -89,6 +89,7 @@ class Faulty(study.Builtin):
     ("dtype", "fault"),
     [("bf16", "transposed"), ("bf16", "lost row"), ("bf16", "scale"), ("bfp8_b", "lost row"), ("float32", "epsilon")],
 )
+@pytest.mark.slow
 def test_every_fault_over_three_times_the_sound_error_is_named(start, monkeypatch, dtype, fault):
     run, reference = start(det=True, no_teacher=True, dtype=dtype)
     sound = live(run, reference)
@@ -329,6 +330,7 @@ def test_real_frames(start, shared):
         assert wrong(live(*start(frame=path, crop=0 if "lamppost" in path.name else 8))) == []
 
 
+@pytest.mark.slow
 def test_the_original_s_command_line_and_report(tmp_path):
     flags = "--crop 5 --det --qhead --eager-check --mode exact --margin 40 --threads 1 --size tiny --device cpu".split()
     paths = ["--json", tmp_path / "r.json", "--save-taps", tmp_path / "taps.npz", "--out", tmp_path]
@@ -361,6 +363,7 @@ def on_tenstorrent(tmp_path, **changes):
     return support.in_subprocess(go)
 
 
+@pytest.mark.slow
 def test_true_size_builds_on_the_mock(tmp_path):
     rows, summary, finding = on_tenstorrent(tmp_path, device="tt-mock", crop=5, qhead=True, dtype="bfp8_b")
     assert [(row["tap"], row["pcc"], row["reason"]) for row in rows] == [

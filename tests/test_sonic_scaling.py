@@ -71,6 +71,7 @@ def study(tmp_path, **changes):
         run.close()
 
 
+@pytest.mark.slow
 def test_the_notebook(tmp_path):
     done = papermill("sonic_scaling", tmp_path, **QUICK)
     assert done.code == 0, done.stderr
@@ -91,6 +92,7 @@ def test_the_notebook(tmp_path):
     assert "Throughput; Tick time" in done.report
 
 
+@pytest.mark.slow
 def test_the_notebook_measures_a_port_outside_the_package(tmp_path, port):
     done = papermill("sonic_scaling", tmp_path, **QUICK, port=f"{port}:Mine")
     assert done.code == 0, done.stderr
@@ -99,6 +101,7 @@ def test_the_notebook_measures_a_port_outside_the_package(tmp_path, port):
 
 
 @pytest.mark.parametrize(("name", "cause"), [("TeleopOnly", "tokens flip"), ("ForgetsTheToken", "action: relative")])
+@pytest.mark.slow
 def test_a_wrong_port_has_no_time_and_no_answer(tmp_path, port, name, cause):
     run, _, finding, summary = study(tmp_path, port=f"{port}:{name}", engines="ort_cpu")
     assert [(row["status"], row["ms_per_tick"]) for row in run.rows[2:]] == [("wrong", None)] * 2

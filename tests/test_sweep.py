@@ -58,6 +58,7 @@ def gone(pid):
         return True
 
 
+@pytest.mark.slow
 def test_a_failure_costs_one_row(start):
     run = start()
     rows = wb.run_sweep(run, cells("a b segfault c kill hang raise d"), lambda: measure, timeout_s=3)
@@ -72,6 +73,7 @@ def test_a_failure_costs_one_row(start):
     assert lock.holder(lock.path_of("cpu")) is None
 
 
+@pytest.mark.slow
 def test_a_sick_device_stops_the_sweep_and_resume_goes_on(start):
     first = start()
     with pytest.raises(wb.WorkbenchError, match=f"health check.*Reset it.*--resume {first.folder}"):

@@ -34,6 +34,7 @@ def test_formats_equal_ttnns_host_conversion():
     in_subprocess(compare)
 
 
+@pytest.mark.slow
 def test_the_mock_gives_no_time_keeps_its_board_and_enforces_the_warm_up(tmp_path):
     def use():
         import itertools
@@ -63,6 +64,7 @@ def test_the_mock_gives_no_time_keeps_its_board_and_enforces_the_warm_up(tmp_pat
 
 
 @pytest.mark.parametrize("version", ["n15", "n16", "n17"])
+@pytest.mark.slow
 def test_true_size_builds_on_the_mock_and_holds_the_byte_models_bytes(tmp_path, version):
     values = defaults("denoise", out=tmp_path, version=version, device="tt-mock")
 
@@ -89,6 +91,7 @@ def test_true_size_builds_on_the_mock_and_holds_the_byte_models_bytes(tmp_path, 
 
 
 @pytest.mark.parametrize("target", ["p150", "n300"])
+@pytest.mark.slow
 def test_ttnn_accepts_every_table_row(target):
     def build():
         from workbench.studies.denoise import tables, tenstorrent
@@ -116,6 +119,7 @@ def test_tuning_keeps_the_fastest_right_candidate():
     in_subprocess(choose)
 
 
+@pytest.mark.slow
 def test_the_notebook_on_the_mock(tmp_path):
     result = papermill("denoise", tmp_path, device="tt-mock", size="tiny", tune="true")
     (row,) = result.record["rows"]

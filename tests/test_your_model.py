@@ -99,6 +99,7 @@ def make():
 """
 
 
+@pytest.mark.slow
 def test_the_notebook_gives_all_three_answers(tmp_path):
     (tmp_path / "mine.py").write_text(CANCELS)
     result = papermill("your_model", tmp_path, {"PYTHONPATH": str(tmp_path)}, model="mine:make", device="cpu", reps=5)

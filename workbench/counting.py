@@ -1,14 +1,16 @@
 """The byte model: `Ops` on shapes alone. It runs the network itself, so it cannot drift from it."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from workbench import formats
+from workbench import arrays, formats
+from workbench.errors import require
 from workbench.ops import Activation, Norm, Plan, Tensor
+from workbench.work import OpCost, Work
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,45 +18,40 @@ class Shape:
     """A tensor with no values."""
 
     shape: tuple[int, ...]
+    dtype = None  # so that it is a tensor to `arrays`
 
 
-@dataclasses.dataclass(frozen=True)
-class OpCost:
-    """One op. FLOPs are those of matrix products; a multiply-add counts 2."""
-
-    op: str
-    dtype: str
-    flops: int = 0
-    weights: dict[str, int] = dataclasses.field(default_factory=dict)  # name: bytes read
-    activation_bytes: int = 0  # read and written; left out of the floor, as they can stay on chip
-    dims: tuple[int, ...] = ()  # linear: M, K, N; attention: queries, keys, head width
-    name: str = ""  # linear: its matrix
-    act: str | None = None
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(self.weights.values())
+def count(module: Any, *inputs: Any, **named_inputs: Any) -> Work:
+    """The work of one call of a torch module, which is left as it is."""
+    return require("workbench.devices.torch_count", "torch").count(module, *inputs, **named_inputs)
 
 
 def total_bytes(costs: Iterable[OpCost]) -> int:
-    """Weight bytes streamed: a weight counts once for each op that reads it."""
-    return sum(cost.weight_bytes for cost in costs)
+    return Work(list(costs)).total_bytes
 
 
 def flops_by_dtype(costs: Iterable[OpCost]) -> dict[str, int]:
-    flops: dict[str, int] = collections.defaultdict(int)
-    for cost in costs:
-        if cost.flops:
-            flops[cost.dtype] += cost.flops
-    return dict(flops)
+    return Work(list(costs)).flops_by_dtype
 
 
 class CountingOps:
     """Appends an `OpCost` to `costs` for each step. Tensors are anything with a `.shape`."""
 
     def __init__(self, plan: Plan, dtype: str = "bf16") -> None:
-        self.plan, self.dtype = plan, dtype
+        self.plan = plan
+        self.dtype = dtype
         self.costs: list[OpCost] = []
+
+    def work(self, inputs: object, outputs: object) -> Work:
+        """The steps since the last call, which read the tensors in `inputs` and gave those in `outputs`."""
+        costs = self.costs
+        self.costs = []
+        return Work(
+            costs,
+            input_bytes=self.traffic(*arrays.tensors(inputs)),
+            output_bytes=self.traffic(*arrays.tensors(outputs)),
+            plan={name: self.plan[name] for cost in costs for name in cost.weights},
+        )
 
     def reads(self, *names: str | None) -> dict[str, int]:
         return {name: self.plan[name].nbytes for name in names if name}
@@ -127,6 +124,3 @@ class CountingOps:
     def gather(self, x: Tensor, index: Tensor) -> Shape:
         shape = (*index.shape, x.shape[-1])
         return self.elementwise("copy", shape, Shape(shape))
-
-    def tap(self, name: str, x: Tensor) -> Tensor:
-        return x

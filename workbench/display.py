@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+MOST_ROWS = 1000
+
 
 def number(value: Any) -> str:
     """Four significant digits, without an exponent for everyday sizes, and enough to tell 0.99999 from 1."""
@@ -24,7 +26,7 @@ def number(value: Any) -> str:
 
 
 class Table(pd.DataFrame):
-    """A DataFrame that shows every row, and hides an index that only counts them."""
+    """A DataFrame that shows up to `MOST_ROWS` rows whole, and hides an index that only counts them."""
 
     @property
     def _constructor(self) -> type["Table"]:
@@ -33,7 +35,10 @@ class Table(pd.DataFrame):
     def _repr_html_(self) -> str:
         named = any(self.index.names) or not pd.api.types.is_integer_dtype(self.index)
         frame = self.reset_index().rename(columns={"index": ""}) if named else self
-        return _html(list(frame.columns), list(frame.itertuples(index=False)))
+        shown = _html(list(frame.columns), list(frame.head(MOST_ROWS).itertuples(index=False)))
+        if len(frame) > MOST_ROWS:
+            shown += Note(f"These are the first {MOST_ROWS:,} of {len(frame):,} rows.")._repr_html_()
+        return shown
 
 
 def html_table(rows: list[dict[str, Any]]) -> str:
@@ -66,3 +71,11 @@ class Note(str):
 
     def _repr_html_(self) -> str:
         return f'<p class="note">{html.escape(self)}</p>'
+
+
+class Caution(str):
+    """A warning. Its style is inline, since JupyterLab has no style sheet of ours."""
+
+    def _repr_html_(self) -> str:
+        style = "border-left:3px solid #E69F00;padding-left:0.6em"
+        return f'<p class="warning" style="{style}">{html.escape(self)}</p>'

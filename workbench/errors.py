@@ -4,6 +4,7 @@ import difflib
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Self
 
 
 class WorkbenchError(Exception):
@@ -15,6 +16,42 @@ class WorkbenchError(Exception):
 
 class WrongReplay(WorkbenchError):
     """A trace does not compute what its function does, so its time would mean nothing."""
+
+
+class Rejected(WorkbenchError):
+    """The device refused a configuration. In a sweep that is a result, and no failure."""
+
+
+class Skipped(WorkbenchError):
+    """A sweep's cell does not apply here."""
+
+
+def status_of(error: BaseException) -> str:
+    """The status of a row whose measuring raised `error`."""
+    for kind, status in ((WrongReplay, "wrong"), (Rejected, "rejected"), (Skipped, "skipped")):
+        if isinstance(error, kind):
+            return status
+    return "error"
+
+
+class RunWarning(str):
+    """A warning's text, with a `kind` for code to go by. docs/records.md lists the kinds."""
+
+    kind: str
+    row: str  # the label of the row that it is about, if any
+
+    def __new__(cls, kind: str, text: str, row: str = "") -> Self:
+        warning = super().__new__(cls, text)
+        warning.kind = kind
+        warning.row = row
+        return warning
+
+    def __reduce__(self) -> tuple[type, tuple[str, str, str]]:
+        return RunWarning, (self.kind, str(self), self.row)
+
+    @staticmethod
+    def kind_of(text: str) -> str:
+        return text.kind if isinstance(text, RunWarning) else "other"
 
 
 def one_line(error: BaseException | str, limit: int = 500) -> str:

@@ -25,6 +25,11 @@ def shipped(folder: str) -> Path:
     return PACKAGE / folder if (PACKAGE / folder).is_dir() else PACKAGE.parent / folder
 
 
+def released_modules(study: str) -> str:
+    """The folder of adapters that a study's package adds to its search path, for copies of its released notebook."""
+    return str(PACKAGE / "compat" / study.rpartition(".")[2])
+
+
 def project_root() -> Path:
     """The nearest folder upward that holds notebooks/ and params/, or else the current one."""
     here = Path.cwd()

@@ -55,7 +55,10 @@ def compare_traces(a: Trace, b: Trace, *, reps: int = 500, budget_s: float = 5, 
         if pairs % 25 == 0 and np.ptp(_interval(*times)) < min_effect / 2:
             break
     ratio, interval = float(np.median(np.divide(times[1], times[0]))), _interval(*times)
-    return Comparison(verdict(ratio, *interval, min_effect), ratio, interval, *map(timing.Timing, times))
+    timings = [
+        timing.Timing(samples, device=trace.session.device) for samples, trace in zip(times, (a, b), strict=True)
+    ]
+    return Comparison(verdict(ratio, *interval, min_effect), ratio, interval, *timings)
 
 
 def _interval(a_ms: list[float], b_ms: list[float]) -> tuple[float, float]:

@@ -79,6 +79,3 @@ class Ops(Protocol):
 
     def gather(self, x: Tensor, index: Tensor) -> Tensor:
         """Rows of x [rows, channels], as [*index.shape, channels]."""
-
-    def tap(self, name: str, x: Tensor) -> Tensor:
-        """Name an intermediate value. The network goes on with what this returns."""

@@ -1,6 +1,8 @@
 """Parameters, parsed as people type them. A notebook's parameters cell has the defaults; a `Params`, the types."""
 
 import ast
+import contextlib
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -94,6 +96,7 @@ class Strict(pydantic.BaseModel):
 class Params(Strict):
     """What every study takes. A study subclasses it."""
 
+    study: ClassVar[str | None] = None  # for a built-in study: its notebook, which has the defaults
     row_key: ClassVar[tuple[str, ...]] = ()  # the fields that tell one row from another
     work: ClassVar[tuple[str, ...]] = ("size",)  # parameters that two runs must share for their times to be compared
     free_on_resume: ClassVar[tuple[str, ...]] = ()  # parameters that select rows, and change no result
@@ -125,9 +128,14 @@ class Params(Strict):
 
     @classmethod
     def parse(cls, namespace: Mapping[str, Any]) -> Self:
-        """Take this study's parameters from a notebook's variables."""
+        """Take this study's parameters from a notebook's variables. An older copy of it may lack some."""
+        values = {name: namespace[name] for name in cls.model_fields if name in namespace}
+        if cls.study:
+            notebook = json.loads((files.shipped("notebooks") / f"{cls.study}.ipynb").read_bytes())
+            required = [name for name, field in cls.model_fields.items() if field.is_required()]
+            values = {name: value for name, value in declared(notebook).items() if name in required} | values
         try:
-            return cls.model_validate({name: namespace[name] for name in cls.model_fields if name in namespace})
+            return cls.model_validate(values)
         except pydantic.ValidationError as error:
             raise WorkbenchError(f"bad parameter: {files.explain(error)}") from None
 
@@ -145,6 +153,20 @@ def declared(notebook: Mapping[str, Any]) -> dict[str, Any]:
                     except ValueError:
                         defaults[name] = None
     return defaults
+
+
+def like_default(value: Any, default: Any) -> Any:
+    """Text from a command line, in the type of the parameter's default, where it reads as one."""
+    if isinstance(default, list | tuple) and isinstance(value, str | list):
+        with contextlib.suppress(ValueError):
+            return [like_default(item, next(iter(default), "")) for item in split(value)]
+    if isinstance(value, str) and isinstance(default, bool | int | float | dict):
+        with contextlib.suppress(ValueError, SyntaxError):
+            typed = ast.literal_eval(value) if isinstance(default, dict) else value
+            return pydantic.TypeAdapter(type(default)).validate_python(typed)
+        with contextlib.suppress(ValueError):  # a default of 1 does not rule out 0.5
+            return float(value)
+    return value
 
 
 def check_names(given: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:

@@ -1,16 +1,28 @@
 """The plots that several studies share, and the style of all. A function returns a figure, which a cell shows."""
 
+import functools
 import io
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import matplotlib
 import numpy as np
+import pandas as pd
 from cycler import cycler
 from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
+from workbench import record, wording
 from workbench.roofline import Ceilings
+from workbench.timing import Timing
+from workbench.work import Work
+
+Args = ParamSpec("Args")
+Result = TypeVar("Result")
+MOST_BARS = 40
+MOST_TAP_NAMES = 70
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = (
@@ -24,7 +36,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = (
 )
 COLOURS = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY)
 MARKERS = "osD^vPX"
-STYLE = {
+STYLE: Any = {
     "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -37,12 +49,15 @@ STYLE = {
     "grid.color": "#ECEEF1",
     "font.size": 9.5,
     "legend.frameon": False,
-    "text.parse_math": False,  # a user's label with a $ in it stays text
 }
 
 
 class Plot(Figure):
     """Shows itself, with no pyplot state behind it."""
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        with matplotlib.rc_context(STYLE):  # ticks are made only now
+            super().savefig(*args, **options)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         png = io.BytesIO()
@@ -50,18 +65,38 @@ class Plot(Figure):
         return png.getvalue(), {"width": int(self.get_figwidth() * 96)}
 
     def __repr__(self) -> str:
-        return "; ".join(filter(None, (ax.get_title("left") for ax in self.axes))) or "a plot"
+        titles = [ax.get_title("left") or ax.get_title() for ax in self.axes]
+        return "; ".join(filter(None, titles)) or "a plot"
 
 
 def figure(columns: int = 1, height: float = 3.4, rows: int = 1, **options: Any) -> tuple[Plot, Any]:
-    """A figure as wide as the report, and its axes."""
-    matplotlib.rcParams.update(STYLE)  # type: ignore[arg-type]
-    fig = Plot(figsize=(9, height), layout="constrained")
-    return fig, fig.subplots(rows, columns, **options)
+    """A figure as wide as the report, and its axes. matplotlib's global settings stay as they are."""
+    with matplotlib.rc_context(STYLE):
+        fig = Plot(figsize=(9, height), layout="constrained")
+        return fig, fig.subplots(rows, columns, **options)
 
 
-def log_scale(ax: Any, which: str = "xy", base: int = 10) -> None:
-    """Logarithmic axes with plain numbers on them. Use this in place of `set_xscale`, whose labels need mathtext."""
+def styled(draw: Callable[Args, Result]) -> Callable[Args, Result]:
+    """For a function that returns a plot: it draws in our style, and a name with a $ in it stays text."""
+
+    @functools.wraps(draw)
+    def drawn(*args: Args.args, **options: Args.kwargs) -> Result:
+        with matplotlib.rc_context(STYLE):
+            fig = draw(*args, **options)
+            if isinstance(fig, Figure):
+                for ax in fig.axes:
+                    ax.get_xticklabels()  # which makes them
+                    ax.get_yticklabels()
+                for text in fig.findobj(Text):
+                    if "$" in text.get_text() and not text.get_text().startswith("$\\mathdefault"):
+                        text.set_parse_math(False)
+        return fig
+
+    return drawn
+
+
+def log_scale(ax: Axes, which: str = "xy", base: int = 10) -> None:
+    """Logarithmic axes with plain numbers on them."""
     for name in which:
         getattr(ax, f"set_{name}scale")("log", base=base)
         axis = getattr(ax, f"{name}axis")
@@ -88,16 +123,148 @@ def bars(
         spread = [(v - low, high - v) for v, (low, high) in zip(values.values(), intervals, strict=False)]
         options["xerr"] = np.array(spread + [(0, 0)] * (len(values) - len(spread))).T
     drawn = ax.barh(list(values), list(values.values()), 0.62, color=colours, **options)
-    ax.bar_label(drawn, [f"{v:,.0f}" if v >= 100 else f"{v:.3g}" for v in values.values()], padding=4)
+    ax.bar_label(drawn, [wording.figure(value) for value in values.values()], padding=4)
     ax.invert_yaxis()
     ax.set_xlabel(unit)
     ax.margins(x=0.14)
     ax.grid(axis="y", visible=False)
 
 
-def samples(timing: Any) -> Plot | None:
+def _numbers(frame: pd.DataFrame, column: str) -> np.ndarray:
+    """A column as floats, with NaN where a row has none."""
+    if column not in frame:
+        return np.full(len(frame), np.nan)
+    return pd.to_numeric(frame[column]).to_numpy(float, na_value=np.nan)
+
+
+def _labels(frame: pd.DataFrame, by: Sequence[str]) -> list[str]:
+    """What tells the rows apart: the columns `by`, or else their key, after their run if there are several."""
+    columns = list(by)
+    if not columns:
+        several = [name for name in ("study", "run") if name in frame and frame[name].nunique() > 1]
+        key = ["label"] if "label" in frame else frame.attrs.get("row_key", ())
+        columns = [*several, *key]
+    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    return list(record.by_label(rows, columns))
+
+
+@styled
+def time_against_floor(frame: pd.DataFrame, by: Sequence[str] = ()) -> Plot | None:
+    """Each row's median with its interval, its floor and its unfused estimate. `by` names the columns of a label.
+
+    `frame` is `run.table()`, or any part of `wb.load_runs()`. A row with neither a time nor a floor is left out.
+    """
+    frame = frame[~np.isnan(np.fmax(_numbers(frame, "median_ms"), _numbers(frame, "floor_ms")))]
+    if frame.empty:
+        return None
+    title = "Time against the floor"
+    if len(frame) > MOST_BARS:
+        title += f": the last {MOST_BARS} of {len(frame):,} rows"
+        frame = frame.tail(MOST_BARS)
+    median, floor, unfused, x_floor = (
+        _numbers(frame, name) for name in ("median_ms", "floor_ms", "unfused_ms", "x_floor")
+    )
+    low = np.fmin(_numbers(frame, "ci_low_ms"), median)
+    high = np.fmax(_numbers(frame, "ci_high_ms"), median)
+    spread = np.stack([median - low, high - median])
+    y = np.arange(len(frame))
+
+    fig, ax = figure(height=1.6 + 0.34 * len(frame))
+    ends = np.fmax(np.fmax(high, floor), unfused)
+    wide_range = np.nanmax(ends) > 50 * np.nanmin(ends)
+    if not np.isnan(median).all():
+        label = "measured: median, 95% interval"
+        if wide_range:  # a bar has no start on a logarithmic axis
+            ax.errorbar(median, y, xerr=spread, fmt="o", color=BLUE, label=label)
+        else:
+            ax.barh(y, np.nan_to_num(median), 0.6, xerr=spread, color=SKY, label=label)
+    if not np.isnan(floor).all():
+        ax.plot(floor, y, "|", color="black", ms=18, mew=2.5, label="floor (predicted)")
+    if not np.isnan(unfused).all():
+        ax.plot(unfused, y, "D", color=RED, mfc="none", ms=6, mew=1.3, label="unfused estimate (predicted)")
+    for i in y:
+        text = f"floor {wording.ms(floor[i])}" if np.isnan(median[i]) else wording.ms(median[i])
+        if not np.isnan(x_floor[i]):
+            text += f", {x_floor[i]:,.2f}× floor"
+        ax.annotate(text, (ends[i], i), (8, 0), textcoords="offset points", va="center")
+    if wide_range:
+        log_scale(ax, "x")
+        ax.set_xlim(right=np.nanmax(ends) * (np.nanmax(ends) / np.nanmin(ends)) ** 0.45)
+    else:
+        ax.set_xlim(0, 1.4 * np.nanmax(ends))
+    ax.set_yticks(y, _labels(frame, by))
+    ax.set(xlabel="ms", ylim=(len(frame) - 0.4, -0.6), title=title)
+    ax.grid(axis="y", visible=False)
+    fig.legend(loc="outside lower center", ncols=3)
+    return fig
+
+
+@styled
+def error_by_depth(frame: pd.DataFrame) -> Plot | None:
+    """Each tap's error, in execution order. Of several runs the last is drawn whole, and the others' chained error.
+
+    `frame` is `run.table()`, or any part of `wb.load_runs()`. None where no tap differs from the reference.
+    """
+    if "tap" not in frame:
+        return None
+    frame = frame[frame.tap.notna()]
+    runs = dict(list(frame.groupby("run", sort=False))) if "run" in frame and len(frame) else {"": frame}
+    *earlier, latest = runs
+    taps = runs[latest]
+    errors = np.concatenate([_numbers(taps, "rel_l2"), _numbers(taps, "local_rel_l2")])
+    if not (errors > 0).any():
+        return None
+    limits = _numbers(taps, "limit")
+    least = limits[limits > 0].min() / 10 if (limits > 0).any() else errors[errors > 0].min()
+    place = {tap: i for i, tap in enumerate(taps.tap)}
+    fig, ax = figure(height=1.7 + 0.19 * min(len(taps), MOST_TAP_NAMES))
+    size = 4.5 if len(taps) <= MOST_TAP_NAMES else 2.5
+
+    def draw(rows: pd.DataFrame, column: str, style: str, **options: Any) -> None:
+        values = _numbers(rows, column)
+        if not np.isnan(values).all():
+            ax.plot(np.maximum(values, least), rows.tap.map(place), style, **options)
+
+    for name in earlier:
+        draw(
+            runs[name],
+            "rel_l2",
+            "-",
+            color=GREY,
+            lw=0.8,
+            label="chained, in earlier runs" if name == earlier[0] else None,
+        )
+    draw(taps, "rel_l2", "o-", color=BLUE, ms=size, lw=1, label="chained")
+    draw(taps, "local_rel_l2", "s", color=ORANGE, ms=size, label="local")
+    draw(taps, "sound_rel_l2", "+", color="black", ms=size + 1, mew=0.8, label="rounding alone (emulated)")
+    draw(taps, "limit", "|", color=RED, ms=2.4 * size, mew=1.8, label="limit of the local error")
+    _name_taps(ax, list(taps.tap), list(taps.get("status", ["ok"] * len(taps))))
+    log_scale(ax, "x")
+    if np.ptp(np.log10(ax.get_xlim())) > 1.6:
+        ax.xaxis.set_minor_formatter(ticker.NullFormatter())
+    unit = "relative L2 error"
+    if (errors < least).any():
+        unit += f" (drawn at {least:.0e} where it is less)"
+    ax.set(ylim=(len(taps) - 0.4, -0.6), xlabel=unit, title="Error along the depth")
+    fig.legend(loc="outside lower center", ncols=4)
+    return fig
+
+
+def _name_taps(ax: Axes, taps: Sequence[str], statuses: Sequence[str]) -> None:
+    """As many as there is room for, and the first wrong one among them."""
+    wrong = [i for i, status in enumerate(statuses) if status == "wrong"]
+    for i in wrong:
+        ax.axhspan(i - 0.5, i + 0.5, color=RED, alpha=0.15, lw=0)
+    step = -(-len(taps) // MOST_TAP_NAMES)
+    named = range(wrong[0] % step if wrong else 0, len(taps), step)
+    names = [taps[i][-48:] if statuses[i] == "ok" else f"{taps[i][-48:]} ({statuses[i]})" for i in named]
+    ax.set_yticks(named, names, fontsize=8.5)
+
+
+@styled
+def samples(timing: Timing) -> Plot | None:
     """Every sample in order, where drift and outliers show, beside their distribution."""
-    if not timing.samples_ms:
+    if timing.ci_ms is None:
         return None
     fig, (ax, side) = figure(2, 2.8, sharey=True, width_ratios=(5, 1))
     for label, values, marker in (
@@ -117,6 +284,7 @@ def samples(timing: Any) -> Plot | None:
     return fig
 
 
+@styled
 def roofline(
     roofs: Sequence[Ceilings],
     dtype: str,
@@ -124,17 +292,18 @@ def roofline(
     measured: Mapping[str, tuple[float, float]] | None = None,
 ) -> Plot:
     """`predicted` gives FLOP per byte, and is drawn hollow on the first roof; `measured` gives that and TFLOP/s."""
-    predicted, measured = predicted or {}, measured or {}
+    predicted = predicted or {}
+    measured = measured or {}
     fig, ax = figure(height=3.9)
     marks = [*predicted.values(), *(x for x, _ in measured.values())]
-    marks += [roof.tflops[dtype] * 1e3 / roof.gbs for roof in roofs]
+    marks += [roof.rate(dtype) * 1e3 / roof.gbs for roof in roofs]
     x = np.geomspace(min(marks) / 4, max(marks) * 4, 400)
     for roof, line in zip(roofs, ("-", "--", ":"), strict=False):
-        label = f"{roof.source}: {roof.gbs:,.0f} GB/s, {roof.tflops[dtype]:.3g} TFLOP/s in {dtype}"
-        ax.plot(x, np.minimum(x * roof.gbs / 1e3, roof.tflops[dtype]), line, color="black", linewidth=1.2, label=label)
+        label = f"{roof.source}: {roof.gbs:,.0f} GB/s, {roof.rate(dtype):.3g} TFLOP/s in {roof.charged_as(dtype)}"
+        ax.plot(x, np.minimum(x * roof.gbs / 1e3, roof.rate(dtype)), line, color="black", linewidth=1.2, label=label)
     for i, (label, at) in enumerate(sorted(predicted.items(), key=lambda item: item[1])):
         # Ops of like intensity would hide each other, so the rings nest.
-        height, style = min(at * roofs[0].gbs / 1e3, roofs[0].tflops[dtype]), {"ms": 6 + 3.5 * i, "mew": 1.5}
+        height, style = min(at * roofs[0].gbs / 1e3, roofs[0].rate(dtype)), {"ms": 6 + 3.5 * i, "mew": 1.5}
         ax.plot(at, height, "o", color=COLOURS[i % 7], mfc="none", label=f"{label}: {at:.3g} (predicted)", **style)
     for i, (label, point) in enumerate(measured.items()):
         ax.plot(*point, MARKERS[(i + 1) % 7], color=COLOURS[i % 7], ms=7, label=label)
@@ -144,3 +313,15 @@ def roofline(
     for handle in fig.legend(loc="outside right upper", fontsize=8.5).get_lines():
         handle.set_markersize(7)
     return fig
+
+
+def work_on_roofline(work: Work, ceilings: Ceilings, measured_ms: float | None = None) -> Plot | None:
+    """Each op class, with its activations' traffic; and the whole, where it was timed on that device."""
+    if not work.flops or work.dtype is None:
+        return None
+    classes = work.by_class().query("flops > 0").set_index("op_class")
+    intensities = classes.flops / (classes.weight_bytes + classes.activation_bytes)
+    whole = {}
+    if measured_ms:
+        whole["the whole (measured)"] = (work.flops / work.floor_bytes, work.flops / measured_ms / 1e9)
+    return roofline([ceilings], work.dtype, intensities.to_dict(), whole)

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,12 @@ def load(spec: str) -> Callable[..., Any]:
         return getattr(importlib.import_module(module), name)
     except Exception as error:
         raise WorkbenchError(f"cannot load {spec}: {one_line(error)}") from error
+
+
+def require_members(port: object, names: Iterable[str], spec: str | None) -> None:
+    """Refuse what a factory gave, if it lacks any of the methods or attributes that a study needs."""
+    if missing := [name for name in names if not hasattr(port, name)]:
+        raise WorkbenchError(f"the port {spec} gave a {type(port).__name__}, which has no {' or '.join(missing)}")
 
 
 def describe(spec: str | None) -> str:

@@ -1,33 +1,60 @@
 """Progress that reaches the reader: the terminal when headless, the cell in JupyterLab."""
 
+import io
 import operator
 import os
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
+T = TypeVar("T")
 HANDOFF = "WORKBENCH_HANDOFF"  # set for a headless kernel: the file through which it tells the engine its run folder
+MARK = "workbench_progress"  # in an output's metadata, so that reports leave it out
 _bars: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+def shell() -> Any:
+    """IPython's shell, if this process is a Jupyter kernel."""
+    found = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
+    return found if hasattr(found, "kernel") else None
+
+
+class _CellLine(io.StringIO):
+    """One line under the running cell, which each write replaces. JupyterLab would show stderr as an error."""
+
+    handle: Any = None
+
+    def write(self, text: str) -> int:
+        from IPython.display import display
+
+        if line := text.strip():
+            options = {"raw": True, "metadata": {MARK: True}}
+            if self.handle is None:
+                self.handle = display({"text/plain": line}, display_id=True, **options)
+            else:
+                self.handle.update({"text/plain": line}, **options)
+        return len(text)
+
+
 def _stream() -> TextIO:
-    # Under papermill sys.stderr ends in the notebook; descriptor 2 is still the terminal.
-    return sys.__stderr__ if HANDOFF in os.environ and sys.__stderr__ else sys.stderr
+    if HANDOFF in os.environ and sys.__stderr__:  # sys.stderr would end in the notebook, and not on the terminal
+        return sys.__stderr__
+    return _CellLine() if shell() else sys.stderr
 
 
 def say(text: str) -> None:
     print(text, file=_stream(), flush=True)
 
 
-def track(items: Iterable[Any], label: str, total: int | None = None) -> Iterator[Any]:
+def track(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
     """The items, under a tqdm bar; in a log it is redrawn only every ten seconds."""
     from tqdm import tqdm
 
-    stream, total = _stream(), total or operator.length_hint(items)
-    interval = 10 if stream is sys.__stderr__ and not stream.isatty() else 1
-    options = {"mininterval": interval, "miniters": 0, "smoothing": 0, "delay": 1, "ncols": 100}
-    with tqdm(desc=label, total=total, file=stream, **options) as bar:
+    stream = _stream()
+    in_log = stream is sys.__stderr__ and not stream.isatty()
+    options = {"mininterval": 10 if in_log else 1, "miniters": 0, "smoothing": 0, "delay": 1, "ncols": 100}
+    with tqdm(desc=label, total=total or operator.length_hint(items), file=stream, **options) as bar:
         _bars.add(bar)
         for item in items:
             yield item

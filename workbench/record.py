@@ -10,14 +10,14 @@ import json
 import math
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from workbench import arrays, files, ports
-from workbench.errors import WorkbenchError, one_line
+from workbench.errors import RunWarning, WorkbenchError, one_line
 
 SCHEMA = "workbench-run/1"
 ROW_STATUSES = ("ok", "rejected", "skipped", "wrong", "error", "timeout")
@@ -115,10 +115,50 @@ def environment() -> dict[str, Any]:
     }
 
 
+class Writer:
+    """Writes a run's record.json and rows.csv. It keeps each row's text, so that adding a row encodes only that one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._forget()
+
+    def _forget(self) -> None:
+        self.last: Row | None = None
+        self.count = 0
+        self.columns: list[str] = []
+        self.json_rows = bytearray()
+        self.csv_rows = bytearray()
+
+    def save(self, record: Record) -> None:
+        self._forget()
+        self.save_added(record)
+
+    def save_added(self, record: Record) -> None:
+        """As `save`, where no row that is already written has been edited."""
+        rows = record["rows"]
+        same_start = 0 < self.count <= len(rows) and rows[self.count - 1] is self.last
+        if not same_start or any(row.keys() - self.columns for row in rows[self.count :]):
+            self._forget()
+            self.columns = _columns(rows)
+        for row in rows[self.count :]:
+            self.json_rows += b",\n  " if self.count else b"\n  "
+            values = plain(row)
+            self.json_rows += json.dumps(values, allow_nan=False).encode()
+            self.csv_rows += _csv_line(map(values.get, self.columns)).encode(errors="backslashreplace")
+            self.last = row
+            self.count += 1
+
+        head = {name: value for name, value in record.items() if name != "rows"}
+        if "warning_kinds" not in head:  # a stored record has them; a live one has them on its warnings
+            head["warning_kinds"] = [RunWarning.kind_of(text) for text in record["warnings"]]
+        opening = json.dumps(plain(head), indent=1, allow_nan=False).removesuffix("\n}") + ',\n "rows": ['
+        files.write_atomic(self.folder / "record.json", opening.encode() + self.json_rows + b"\n ]\n}\n")
+        header = _csv_line(self.columns).encode(errors="backslashreplace")
+        files.write_atomic(self.folder / "rows.csv", header + self.csv_rows)
+
+
 def save(folder: Path, record: Record) -> None:
-    record = plain(record)
-    files.write_atomic(folder / "record.json", json.dumps(record, indent=1, allow_nan=False) + "\n")
-    files.write_atomic(folder / "rows.csv", to_csv(record["rows"]))
+    Writer(folder).save(record)
 
 
 def load(path: Path) -> Record:
@@ -142,13 +182,24 @@ def load(path: Path) -> Record:
 
 
 def to_csv(rows: list[Row]) -> str:
-    def cell(value: Any) -> Any:
-        value = json.dumps(value) if isinstance(value, list | dict) else value
-        # A spreadsheet would run such text as a formula.
-        formula = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r"))
-        return f"'{value}" if formula else value
+    columns = _columns(rows)
+    return _csv_line(columns) + "".join(_csv_line(map(row.get, columns)) for row in rows)
 
+
+def _columns(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def _csv_line(values: Iterable[Any]) -> str:
     text = io.StringIO()
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    csv.writer(text).writerows([map(cell, names), *([cell(row.get(name)) for name in names] for row in rows)])
+    csv.writer(text).writerow(map(_csv_cell, values))
     return text.getvalue()
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        value = json.dumps(value)
+    # A spreadsheet would run such text as a formula.
+    if isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r")):
+        return f"'{value}"
+    return value

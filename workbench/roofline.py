@@ -8,18 +8,16 @@ import math
 import platform
 import re
 import time
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Literal, Protocol, Self
 
 import psutil
 import pydantic
 
-from workbench import files, progress
+from workbench import files, formats, progress, wording
 from workbench.errors import WorkbenchError, nearest
+from workbench.hardware import Device
 from workbench.parameters import Format, Strict, one_of
-
-if TYPE_CHECKING:
-    from workbench.session import Session
 
 FIDELITY_PASSES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 # The fidelity that uses every bit of each weight format.
@@ -28,33 +26,139 @@ TENSIX_FLOP_PER_CYCLE = 4096  # at LoFi
 
 
 @dataclasses.dataclass(frozen=True)
-class Floor:
-    """A prediction: no implementation that moves these bytes and does these FLOPs can be faster."""
-
-    memory_ms: float
-    compute_ms: float
-
-    @property
-    def ms(self) -> float:
-        return max(self.memory_ms, self.compute_ms)
-
-    @property
-    def binds(self) -> str:
-        return "memory" if self.memory_ms >= self.compute_ms else "compute"
-
-
-@dataclasses.dataclass(frozen=True)
 class Ceilings:
+    """The most that a device's memory and matrix units can do."""
+
     device: str
     source: Literal["measured", "data sheet"]
     gbs: float
     tflops: dict[str, float]  # by dtype; only those that the device has
 
-    def floor(self, nbytes: float, flops: Mapping[str, float]) -> Floor:
-        """`flops` is by dtype, as `counting.flops_by_dtype` gives it."""
-        if missing := [dtype for dtype in flops if dtype not in self.tflops]:
-            raise WorkbenchError(f"{self.device} has no {self.source} matmul rate for {', '.join(missing)}")
-        return Floor(nbytes / self.gbs / 1e6, sum(n / self.tflops[dtype] / 1e9 for dtype, n in flops.items()))
+    def charged_as(self, dtype: str) -> str:
+        """The format at whose rate products in `dtype` are charged, such that the floor stays a bound.
+
+        Values can always be widened, so that is the fastest of `dtype` and the wider formats. Where the device has
+        none of them, it is the widest that it has, which cannot be slower.
+        """
+        if not self.tflops:
+            raise WorkbenchError(f"{self.device} has no {self.source} matmul rate")
+        usable = [name for name in self.tflops if name == dtype or _bits(name) > _bits(dtype)]
+        if not usable:
+            widest = max(map(_bits, self.tflops))
+            usable = [name for name in self.tflops if _bits(name) == widest]
+        return max(usable, key=lambda name: (self.tflops[name], name == dtype))
+
+    def rate(self, dtype: str) -> float:
+        """TFLOP/s."""
+        return self.tflops[self.charged_as(dtype)]
+
+    def substitutions(self, dtypes: Iterable[str]) -> list[str]:
+        """A sentence for each of `dtypes` that the device lacks."""
+        return [
+            f"{self.device} has no {self.source} rate for {dtype}, "
+            f"so its products are charged as {self.charged_as(dtype)}"
+            for dtype in dtypes
+            if dtype not in self.tflops
+        ]
+
+    def at_fidelity(self, fidelity: str | None) -> Self:
+        """Tenstorrent's rates with every format at one math fidelity. These are taken to be at each format's own."""
+        if fidelity is None:
+            return self
+        rates = dict(self.tflops)
+        for dtype in rates.keys() & FIDELITY.keys():
+            rates[dtype] *= FIDELITY_PASSES[FIDELITY[dtype]] / FIDELITY_PASSES[fidelity]
+        return dataclasses.replace(self, tflops=rates)
+
+    def memory_ms(self, nbytes: float) -> float:
+        return nbytes / self.gbs / 1e6
+
+    def compute_ms(self, flops: float, dtype: str) -> float:
+        return flops / self.rate(dtype) / 1e9 if flops else 0.0
+
+    def floor(self, nbytes: float, flops: Mapping[str, float]) -> "Floor":
+        """From totals, with `flops` by dtype. `Work.floor` gives the unfused estimate too."""
+        compute_ms = sum(self.compute_ms(count, dtype) for dtype, count in flops.items())
+        return Floor(self.memory_ms(nbytes), compute_ms, ceilings=self, notes=tuple(self.substitutions(flops)))
+
+    def _repr_html_(self) -> str:
+        from workbench import display
+
+        rates = {f"TFLOP/s in {dtype}": rate for dtype, rate in self.tflops.items()}
+        return display.html_table([{"device": self.device, "ceilings": self.source, "GB/s": self.gbs} | rates])
+
+
+@dataclasses.dataclass(frozen=True)
+class Floor:
+    """A predicted bound: the weights that are read, the inputs and the outputs cross memory once, and no more.
+
+    `unfused_ms` adds up each op's own roofline, with its activations in memory. It is an estimate, and no bound.
+    """
+
+    memory_ms: float
+    compute_ms: float
+    unfused_ms: float | None = None
+    ceilings: Ceilings | None = None
+    notes: tuple[str, ...] = ()  # why it may be lower than it should be
+    stages: Mapping[str, "Floor"] = dataclasses.field(default_factory=dict)
+
+    @property
+    def ms(self) -> float:
+        if self.stages:
+            return sum(stage.ms for stage in self.stages.values())
+        return max(self.memory_ms, self.compute_ms)
+
+    @property
+    def binds(self) -> str:
+        """Which of memory and compute sets the floor, or most of it."""
+        if self.stages:
+            waiting_ms = sum(stage.ms for stage in self.stages.values() if stage.binds == "memory")
+            return "memory" if 2 * waiting_ms >= self.ms else "compute"
+        return "memory" if self.memory_ms >= self.compute_ms else "compute"
+
+    def is_of(self, device: Device) -> bool:
+        card = card_of(device.name)
+        return self.ceilings is not None and self.ceilings.device in (device.name, card and card.name)
+
+    def row(self) -> dict[str, float | str | None]:
+        return {
+            "floor_ms": self.ms,
+            "unfused_ms": self.unfused_ms,
+            "binds": self.binds,
+            "floor_device": self.ceilings.device if self.ceilings else None,
+            "floor_source": self.ceilings.source if self.ceilings else None,
+        }
+
+    def _repr_html_(self) -> str:
+        from workbench import display
+
+        where = f" on {self.ceilings.device}, at its {self.ceilings.source} rates," if self.ceilings else ""
+        text = (
+            f"The predicted floor{where} is {wording.ms(self.ms)}, and {self.binds} binds: memory needs "
+            f"{wording.ms(self.memory_ms)}, and the products {wording.ms(self.compute_ms)}."
+        )
+        if self.unfused_ms is not None:
+            text += f" With no op fused, the estimate is {wording.ms(self.unfused_ms)}."
+        cautions = [display.Caution(f"Note: {note}.")._repr_html_() for note in self.notes]
+        return display.Note(text)._repr_html_() + "".join(cautions)
+
+
+def _bits(dtype: str) -> int:
+    """How wide a format's products are. Any other type, such as int8 or float64, has its width in its name."""
+    if dtype == "tf32":
+        return 19
+    if dtype in formats.STORAGE:
+        return formats.STORAGE[dtype][0]
+    width = re.search(r"\d+", dtype)
+    return int(width[0]) if width else 32
+
+
+def worth_measuring(dtypes: Iterable[str]) -> list[str]:
+    """The rates that a floor for products in `dtypes` needs: their own, and those that they may be widened to."""
+    wanted = list(dtypes)
+    if any(_bits(dtype) < 16 for dtype in wanted):
+        wanted.append("bf16")
+    return list(dict.fromkeys([*wanted, "float32"]))
 
 
 class Card(Strict):
@@ -69,6 +173,10 @@ class Card(Strict):
     grid: tuple[pydantic.PositiveInt, pydantic.PositiveInt] | None = None  # Tenstorrent: usable cores, x by y
     ghz: pydantic.PositiveFloat | None = None
     source: str = ""
+
+    def device(self) -> Device:
+        """What a dry run records as its device."""
+        return Device(self.kind, self.name, "none")
 
     def ceilings(self, fidelity: str | None = None) -> Ceilings:
         """Tenstorrent's rates follow from the usable cores and `fidelity`, by default each format's own."""
@@ -98,7 +206,15 @@ def card_of(device_name: str) -> Card | None:
     return max(found, key=lambda c: len(c.matches), default=None)
 
 
-def measured(session: "Session", dtypes: Sequence[str]) -> Ceilings:
+class Probed(Protocol):
+    """What `measured` needs of a session."""
+
+    device: Device
+
+    def probe(self, what: str) -> float | None: ...
+
+
+def measured(session: Probed, dtypes: Sequence[str]) -> Ceilings:
     """Cached for 30 days, or until the host, the device or what sets its speed changes."""
     device = session.device
     steady = {k: v for k, v in device.facts.items() if not k.startswith("current_")}
@@ -119,4 +235,6 @@ def measured(session: "Session", dtypes: Sequence[str]) -> Ceilings:
             expiry = min(rates.get("expires") or math.inf, time.time() + (600 if busy else 30 * 86400))
             files.write_atomic(path, json.dumps(rates | {"expires": expiry}))
     tflops = {dtype: rate for dtype in dtypes if (rate := rates[dtype])}
-    return Ceilings(device.name, "measured", rates["read"] or 0.0, tflops)
+    if not rates["read"]:
+        raise WorkbenchError(f"the read bandwidth of {device.name} could not be measured")
+    return Ceilings(device.name, "measured", rates["read"], tflops)

@@ -5,16 +5,14 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from workbench import arrays, hardware, lock
+from workbench import arrays, hardware, lock, roofline
 from workbench.errors import WorkbenchError, nearest, one_line, require
 from workbench.trace import Trace
-
-if TYPE_CHECKING:
-    from workbench.roofline import Ceilings
+from workbench.work import Work
 
 # framework: (its session class, the kinds of device that it can use). The extra has the framework's name.
 BACKENDS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -34,7 +32,10 @@ class Session:
     trace_class: type[Trace] = Trace
 
     def __init__(self, device: hardware.Device, **options: Any) -> None:
-        self.device, self.closed, self.in_with = device, False, False
+        self.device = device
+        self.closed = False
+        self.in_with = False
+        self.advice = "open another, and capture again"  # what to do once it is closed
         self.traces: weakref.WeakSet[Trace] = weakref.WeakSet()
         self._lock = lock.acquire(device.lock_key) if device.mode == "real" else None
         try:
@@ -57,17 +58,19 @@ class Session:
         `second` is that input; by default the floats of `inputs` are scaled at random.
         """
         if self.closed:
-            raise WorkbenchError("this session is closed: open another")
+            raise WorkbenchError(f"this session is closed: {self.advice}")
         trace = self.trace_class(self, fn, inputs, calls)
         self.traces.add(trace)
         trace.build(inputs, second, verify)
         return trace
 
-    def ceilings(self, dtypes: Sequence[str] = ("float32", "bf16")) -> "Ceilings | None":
+    def ceilings(self, dtypes: Sequence[str] = ("float32", "bf16")) -> roofline.Ceilings | None:
         """Read bandwidth and matmul rates, measured here and cached. None where nothing can be timed."""
-        from workbench import roofline
-
         return roofline.measured(self, dtypes) if self.device.mode == "real" else None
+
+    def ceilings_for(self, work: Work) -> roofline.Ceilings | None:
+        """The ceilings that the floor of `work` needs."""
+        return self.ceilings(roofline.worth_measuring(work.flops_by_dtype))
 
     def close(self) -> None:
         if self.closed:
@@ -151,6 +154,11 @@ def open_session(device: str = "auto", framework: str | None = None, **options: 
     opened = session_class(found, **options)
     Session.latest_device = opened.device
     return opened
+
+
+def holding(device: hardware.Device) -> Session | None:
+    """The open session that `device` is of."""
+    return next((session for session in open_sessions if session.device is device), None)
 
 
 def register_backend(framework: str, session_class: str, kinds: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from workbench import progress, record
-from workbench.errors import WorkbenchError
+from workbench.errors import RunWarning, WorkbenchError, one_line, status_of
 from workbench.record import Row
 from workbench.run import Run
 from workbench.worker import Worker, WorkerFailed, health_check
@@ -68,6 +68,19 @@ def run_sweep(
     return rows
 
 
+def run_in_process(run: Run[Any], cells: Sequence[Row], measure: Measure, *, label: str = "sweep") -> list[Row]:
+    """As `run_sweep`, for cells that share what this process holds. An exception costs its own row; a crash, all."""
+    rows = []
+    for cell in progress.track(cells, label):
+        run.require_open()
+        try:
+            result = measure(cell)
+        except Exception as error:  # frameworks and ports raise their own kinds
+            result = {"status": status_of(error), "reason": one_line(error)}
+        rows.append(run.add_row(**{**cell, **result}))
+    return rows
+
+
 def _start(worker: Worker, setup: Callable[[], Measure], timeout_s: float, fatal: bool) -> None:
     try:
         # Imports and opening a device are not the row's time.
@@ -99,8 +112,11 @@ def resumed_rows(run: Run[Any]) -> list[Row]:
         | {name: value for name, value in r["params"].items() if name not in (*free, "device")}
         for r in (earlier, run.record)
     )
+    if "source" not in earlier and not run.params.study:  # such a record called a user's weights synthetic
+        then["weights"] = now["weights"]
     if then["implementation"] != now["implementation"] and then.get("port") == now.get("port"):
-        run.warn(f"the resumed rows are of {then.pop('implementation')}")  # a mended port is the usual reason to resume
+        # A mended port is the usual reason to resume.
+        run.warn(f"the resumed rows are of {then.pop('implementation')}", "resumed")
     for name in now:
         if earlier["rows"] and then.get(name, now[name]) != now[name]:
             raise WorkbenchError(
@@ -108,7 +124,10 @@ def resumed_rows(run: Run[Any]) -> list[Row]:
             )
     if run.device and not run.rows:  # if no row is missing, no worker will say what the device is
         run.record["device"] = earlier["device"] if earlier["rows"] else run.record["device"]
-    run.record["warnings"] += earlier.get("warnings", [])
+    kinds = earlier.get("warning_kinds") or ["other"] * len(earlier["warnings"])
+    for kind, text in zip(kinds, earlier["warnings"], strict=False):
+        if text not in run.record["warnings"]:
+            run.record["warnings"].append(RunWarning(kind, text))
     return earlier["rows"]
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import WorkbenchError, WrongReplay
+from workbench import wording
+from workbench.errors import RunWarning, WorkbenchError, WrongReplay
+from workbench.hardware import Device
 from workbench.trace import Trace
 
 MIN_SAMPLES = 3
@@ -32,6 +34,8 @@ class Timing:
     capture_ms: float | None = None
     observers: str = ""  # profilers and watchers that slowed it
     cold: bool = False  # the caches were emptied before each sample
+    device: Device | None = dataclasses.field(default=None, compare=False)
+    taken_at: float | None = dataclasses.field(default=None, compare=False)  # by time.monotonic
 
     @property
     def median_ms(self) -> float | None:
@@ -61,6 +65,11 @@ class Timing:
     def ci_ms(self) -> tuple[float, float] | None:
         return median_interval(self.samples_ms) if self.samples_ms else None
 
+    def without(self, *kinds: str) -> "Timing":
+        """The same, less the warnings of those kinds, for a caller that has answered them in another way."""
+        kept = [warning for warning in self.warnings if RunWarning.kind_of(warning) not in kinds]
+        return dataclasses.replace(self, warnings=kept)
+
     def row(self) -> dict[str, Any]:
         """The fields of a timed row."""
         low, high = self.ci_ms or (None, None)
@@ -80,7 +89,7 @@ class Timing:
         from workbench import display
 
         figures = display.html_table([{k: v for k, v in self.row().items() if k != "warnings"}])
-        return figures + "".join(display.Note(f"Warning: {text}.")._repr_html_() for text in self.warnings)
+        return figures + "".join(display.Caution(f"Warning: {text}.")._repr_html_() for text in self.warnings)
 
     def __repr__(self) -> str:
         if not self.ci_ms:
@@ -106,7 +115,8 @@ def time_replays(
     """Time `reps` replays, after `warmup` passes over `warm_with` (the trace itself by default).
 
     `budget_s` caps both together. `cold` empties the caches before each sample. `percentile` is the highest that the
-    caller will quote; it, `floor_ms` and `working_set_bytes` only serve the warnings.
+    caller will quote. It only serves the warnings, as do `floor_ms` and `working_set_bytes`, which `make_row` takes
+    from a `Work` instead.
     """
     if warmup < 0 or reps < 1:
         raise WorkbenchError(f"warmup={warmup}, reps={reps}: warmup must be 0 or more, and reps 1 or more")
@@ -114,13 +124,16 @@ def time_replays(
         raise WorkbenchError(
             f"cold=True needs calls=1: of this trace's {trace.calls} calls only the first would be cold"
         )
-    stages, session = warm_with or [trace], trace.session
+    stages = warm_with or [trace]
+    session = trace.session
     for stage in (*stages, trace):
         require_sound(stage)
     if session.device.mode != "real":
-        return Timing([], warnings=list(trace.warnings))
+        return Timing([], warnings=list(trace.warnings), device=session.device, taken_at=time.monotonic())
 
-    start, budget, warmed = time.perf_counter(), budget_s or math.inf, 0
+    start = time.perf_counter()
+    budget = budget_s or math.inf
+    warmed = 0
     while warmed < warmup and (not warmed or time.perf_counter() - start < budget / 4):
         for stage in stages:
             stage.launch()
@@ -139,27 +152,32 @@ def time_replays(
 
     warnings = [*trace.warnings, *sample_warnings(samples, percentile)]
     if len(samples) < reps or warmed < warmup:
-        warnings.append(
+        text = (
             f"budget_s={budget:g} cut the timing to {warmed} of {warmup} warm-ups and {len(samples)} of {reps} samples"
         )
+        warnings.append(RunWarning("budget", text))
     if causes:
-        warnings.append(f"the device was throttled by {' and '.join(causes)} while it was timed")
+        warnings.append(
+            RunWarning("throttled", f"the device was throttled by {' and '.join(causes)} while it was timed")
+        )
     if observers := ", ".join(session.observers()):
-        warnings.append(f"timed under {observers}: do not compare this time with others")
-    cache = session.device.facts.get("cache_bytes")
-    if working_set_bytes and cache and working_set_bytes <= cache and not cold:
-        warnings.append(
-            f"the working set of {working_set_bytes / 1e6:.3g} MB fits in the {cache / 1e6:.3g} MB cache, "
-            "so this is a warm-cache time"
-        )
-    if floor_ms and np.median(samples) < floor_ms:
-        warnings.append(
-            f"the median of {np.median(samples):.4g} ms is under the floor of {floor_ms:.4g} ms: "
-            "work was skipped or not waited for, data stayed in cache, or the ceilings are too low"
-        )
+        warnings.append(RunWarning("observed", f"timed under {observers}: do not compare this time with others"))
+    cache_bytes = None if cold else session.device.facts.get("cache_bytes")
+    warnings += floor_warnings(samples, floor_ms, working_set_bytes, cache_bytes)
     device_samples = trace.device_samples_ms(len(samples), cold)
-    trace.ballast, setup = None, (trace.first_call_ms, trace.compile_ms, trace.capture_ms)
-    return Timing(samples, device_samples, warnings, *setup, observers, cold)
+    trace.ballast = None
+    return Timing(
+        samples_ms=samples,
+        device_samples_ms=device_samples,
+        warnings=warnings,
+        first_call_ms=trace.first_call_ms,
+        compile_ms=trace.compile_ms,
+        capture_ms=trace.capture_ms,
+        observers=observers,
+        cold=cold,
+        device=session.device,
+        taken_at=time.monotonic(),
+    )
 
 
 def require_sound(trace: Trace) -> None:
@@ -196,19 +214,43 @@ def samples_needed(percentile: float) -> int:
     return math.ceil(math.log(0.05) / math.log(percentile / 100))
 
 
-def sample_warnings(samples: Sequence[float], percentile: int = 95) -> list[str]:
-    warnings, n, median = [], len(samples), float(np.median(samples))
+def sample_warnings(samples: Sequence[float], percentile: int = 95) -> list[RunWarning]:
+    warnings = []
+    n = len(samples)
     if n < (needed := samples_needed(percentile)):
-        warnings.append(f"too few samples for p{percentile}: it needs {needed}, and there are {n}")
-    low, high = np.percentile(samples, [25, 75])
+        text = f"too few samples for p{percentile}: it needs {needed}, and there are {n}"
+        warnings.append(RunWarning("few_samples", text))
+    low, median, high = np.percentile(samples, [25, 50, 75])
     if (noise := (high - low) / 1.349 / median) > NOISE_LIMIT:  # a Gaussian's deviation, deaf to outliers
-        warnings.append(f"noisy samples: they vary by {noise:.1%}; stop other work on the host, or raise reps")
+        text = f"noisy samples: they vary by {noise:.1%}; stop other work on the host, or take more samples"
+        warnings.append(RunWarning("noise", text))
     if n >= 9:
-        early, late = np.array(samples[: n // 3]), np.array(samples[-(n // 3) :])
+        early = np.array(samples[: n // 3])
+        late = np.array(samples[-(n // 3) :])
         drift = np.median(late) / np.median(early) - 1
         separation = abs(np.sign(late[:1000, None] - early[:1000]).mean())
         if abs(drift) > DRIFT_LIMIT and separation > 0.7:
-            warnings.append(f"drift: the last third of the samples is {drift:+.0%} against the first; raise warmup")
+            text = f"drift: the last third of the samples is {drift:+.0%} against the first; raise warmup"
+            warnings.append(RunWarning("drift", text))
+    return warnings
+
+
+def floor_warnings(
+    samples: Sequence[float], floor_ms: float | None, working_set_bytes: int | None, cache_bytes: int | None
+) -> list[RunWarning]:
+    warnings = []
+    if working_set_bytes and cache_bytes and working_set_bytes <= cache_bytes:
+        text = (
+            f"the working set of {wording.size(working_set_bytes)} fits in the {wording.size(cache_bytes)} cache, "
+            "so this is a warm-cache time"
+        )
+        warnings.append(RunWarning("warm_cache", text))
+    if floor_ms and np.median(samples) < floor_ms:
+        text = (
+            f"the median of {np.median(samples):.4g} ms is under the floor of {floor_ms:.4g} ms: "
+            "work was skipped or not waited for, data stayed in cache, or the ceilings are too low"
+        )
+        warnings.append(RunWarning("under_floor", text))
     return warnings
 
 

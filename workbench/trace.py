@@ -2,25 +2,45 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from workbench import arrays
 from workbench.accuracy import Check, check_close
-from workbench.errors import WorkbenchError
+from workbench.errors import RunWarning, WorkbenchError
+from workbench.hardware import Device
 
-if TYPE_CHECKING:
-    from workbench.session import Session
+
+class Owner(Protocol):
+    """What a trace, and its timer, need of the session that captured it."""
+
+    framework: ClassVar[str]
+    device: Device
+    closed: bool
+    advice: str
+
+    def upload(self, x: Any) -> Any: ...
+
+    def write(self, buffer: Any, x: Any) -> Any: ...
+
+    def synchronize(self, outputs: Any = None) -> None: ...
+
+    def throttle_counters(self) -> dict[str, int]: ...
+
+    def observers(self) -> list[str]: ...
 
 
 class Trace:
     """`outputs` are the latest replay's, on the device: a later stage may read them. `replay` returns its own copy."""
 
-    def __init__(self, session: "Session", fn: Callable[..., Any], inputs: Sequence[Any], calls: int = 1) -> None:
+    def __init__(self, session: Owner, fn: Callable[..., Any], inputs: Sequence[Any], calls: int = 1) -> None:
         if calls < 1:
             raise WorkbenchError(f"calls={calls}: a trace holds at least one call")
-        self.session, self.fn, self.calls, self.released = session, fn, calls, False
+        self.session = session
+        self.fn = fn
+        self.calls = calls
+        self.released = False
         self.inputs: tuple[Any, ...] = arrays.map_tensors(session.upload, tuple(inputs))
         self.signature = {path: _signature(leaf) for path, leaf in arrays.leaves(tuple(inputs)).items()}
         self.outputs: Any = None
@@ -37,7 +57,8 @@ class Trace:
         self.wait()
         self.first_call_ms = (time.perf_counter() - start) * 1e3
         if not verify or self.session.device.mode == "mock":  # the mock computes only zeros
-            self.warnings += [] if verify else ["the replay was not compared with eager (verify=False)"]
+            if not verify:
+                self.warnings.append(RunWarning("unverified", "the replay was not compared with eager (verify=False)"))
             self.record()
             return
 
@@ -50,7 +71,8 @@ class Trace:
 
     def _compare(self, replayed: list[np.ndarray], expected: list[np.ndarray], stale: list[np.ndarray]) -> Check:
         if all(map(_same, stale, expected)):
-            self.warnings.append("no output changed with the input, so a stale replay would go unnoticed")
+            text = "no output changed with the input, so a stale replay would go unnoticed"
+            self.warnings.append(RunWarning("constant_output", text))
         for index, (actual, wanted, old) in enumerate(zip(replayed, expected, stale, strict=True)):
             if _same(actual, wanted):
                 continue
@@ -95,8 +117,10 @@ class Trace:
 
     def prepare(self) -> None:
         """Make sure, outside any timed span, that `launch` is safe."""
+        if self.session.closed:
+            raise WorkbenchError(f"this trace was released when its session closed: {self.session.advice}")
         if self.released:
-            raise WorkbenchError("this trace was released, or its session closed: capture it again")
+            raise WorkbenchError("this trace was released: capture it again")
 
     def launch(self) -> None:
         for _ in range(self.calls):
@@ -122,7 +146,18 @@ class Trace:
         return []
 
     def release(self) -> None:
-        self.released, self.inputs, self.outputs, self.fn = True, (), None, lambda *_: None
+        self.released = True
+        self.inputs = ()
+        self.outputs = None
+        self.fn = lambda *_: None
+
+    def __repr__(self) -> str:
+        state = "not compared with eager"
+        if self.released:
+            state = "released"
+        elif self.check is not None:
+            state = "its replay matches eager" if self.check.passed else f"its replay is wrong ({self.check.reason})"
+        return f"a trace on {self.session}: {state}"
 
 
 def _host_copies(tree: Any) -> list[np.ndarray]:

@@ -16,7 +16,7 @@ import cloudpickle
 import numpy as np
 
 from workbench import arrays, hardware, lock, progress, record, session
-from workbench.errors import WorkbenchError, WrongReplay, one_line
+from workbench.errors import WorkbenchError, one_line, status_of
 from workbench.jupyter import kernel
 
 
@@ -110,7 +110,8 @@ def serve() -> None:
             elif measure:
                 answer = record.plain(measure(request))
         except Exception as error:
-            status, answer = "wrong" if isinstance(error, WrongReplay) else "error", one_line(error)
+            status = status_of(error)
+            answer = one_line(error)
         pipe.send((status, answer, session.Session.latest_device))
 
 

@@ -16,7 +16,7 @@ from workbench.devices import cuda_graphs, tilings
 from workbench.devices import triton_kernels as kernels
 from workbench.devices.tilings import Product, Tiling
 from workbench.devices.torch_ops import TorchOps
-from workbench.errors import WorkbenchError, one_line
+from workbench.errors import RunWarning, WorkbenchError, one_line
 from workbench.ops import Activation, Norm, Tensor
 
 ACTIVATIONS = (None, "relu", "silu", "gelu_tanh", "geglu")
@@ -111,7 +111,9 @@ class FusedOps(TorchOps):
             except triton.errors.TritonError as error:
                 reason = one_line(error, 200)
             if reason:
-                self.warnings.append(f"the fused product for {weight} was not used with {tiling}: {reason}")
+                self.warnings.append(
+                    RunWarning("fallback", f"the fused product for {weight} was not used with {tiling}: {reason}")
+                )
             return not reason
 
         if self.device.type != "cuda" or w.numel() < TUNED_VALUES:

@@ -73,7 +73,6 @@ class JaxOps:
         # XLA's narrow products on a CPU are slower than an upcast and a float32 one, and give the same sums.
         self.operands = jnp.float32 if self.device.platform == "cpu" else self.dtype
         self.weights = {name: self.upload(array) for name, array in weights.items()}
-        self.taps: dict[str, Tensor] = {}
 
     def upload(self, array: Any) -> Tensor:
         """Floats take the activation dtype."""
@@ -133,7 +132,3 @@ class JaxOps:
 
     def gather(self, x: Tensor, index: Tensor) -> Tensor:
         return jnp.take(x, index, axis=0)
-
-    def tap(self, name: str, x: Tensor) -> Tensor:
-        self.taps[name] = x
-        return x

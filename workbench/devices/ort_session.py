@@ -13,7 +13,7 @@ import onnxruntime as ort
 from workbench import arrays, timing
 from workbench.devices import nvml, ort_files, ort_providers
 from workbench.devices.ort_providers import CPU, CUDA, TENSORRT
-from workbench.errors import WorkbenchError, one_line
+from workbench.errors import RunWarning, WorkbenchError, one_line
 from workbench.session import Session
 from workbench.trace import Trace
 
@@ -53,8 +53,9 @@ def cpu_nodes(runtime: Any) -> list[str] | None:
 
 def fallback_warnings(nodes: Sequence[str] | None) -> list[str]:
     if nodes is None:
-        return [f"onnxruntime {ort.__version__} does not tell which nodes fell back to the CPU"]
-    return [one_line(f"{len(nodes)} nodes fell back to the CPU: {', '.join(nodes)}", 300)] if nodes else []
+        return [RunWarning("fallback", f"onnxruntime {ort.__version__} does not tell which nodes fell back to the CPU")]
+    text = one_line(f"{len(nodes)} nodes fell back to the CPU: {', '.join(nodes)}", 300)
+    return [RunWarning("fallback", text)] if nodes else []
 
 
 class Buffer:
@@ -95,7 +96,9 @@ class BoundTrace(Trace):
             try:
                 self.runtime, self.cuda_graph = self.session.create(model.source, sizes, cuda_graph=True), True
             except WorkbenchError as error:
-                self.warnings.append(f"I/O binding without a CUDA graph, as {one_line(error, 300)}")
+                self.warnings.append(
+                    RunWarning("fallback", f"I/O binding without a CUDA graph, as {one_line(error, 300)}")
+                )
         self.runtime = self.runtime or self.session.create(model.source, sizes)
         self.cpu_nodes = cpu_nodes(self.runtime) if self.session.cuda else []
         self.warnings += fallback_warnings(self.cpu_nodes)

@@ -1,8 +1,6 @@
 """Bytes and FLOPs of any torch module, from a pass over shapes on the meta device."""
 
-import collections
 import copy
-import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
@@ -13,49 +11,72 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from workbench import formats
 from workbench.errors import WorkbenchError
+from workbench.work import OpCost, Work
 
 aten = torch.ops.aten
 
 
-@dataclasses.dataclass(frozen=True)
-class Count:
-    """`total_bytes` is the least that one call must read: each weight that it uses, once; of an embedding, its rows."""
-
-    total_bytes: int
-    flops: int
-    parameter_bytes: int  # every parameter and buffer, used or not
-    bytes_by_module: dict[str, int]  # by the top-level child; "" is the module's own
-    flops_by_op: dict[str, int]
-    ran: bool = False  # it branches on values or is TorchScript, so a copy had to be run
+Count = Work
+LOOKUPS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
 
 
-class _Reads(TorchDispatchMode):
-    """How much of each weight the ops read."""
+class _Ops(TorchDispatchMode):
+    """An `OpCost` for each op. A weight is charged to the first that reads it; to later ones it is an activation."""
 
-    def __init__(self, weights: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, weights: Mapping[str, torch.Tensor], counter: FlopCounterMode) -> None:
         super().__init__()
+        self.counter = counter
         self.names = {id(tensor): name for name, tensor in weights.items()}
+        self.unread = {name: tensor.nbytes for name, tensor in weights.items()}
         self.views: list[torch.Tensor] = []  # kept alive, so that their ids stay theirs
-        self.nbytes: collections.Counter[str] = collections.Counter()
+        self.costs: list[OpCost] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        flops_before = self.counter.get_total_flops()
         result = op(*args, **(kwargs or {}))
-        for tensor in pytree.tree_leaves((args, kwargs)):
-            if (name := self.names.get(id(tensor))) is None:
-                continue
-            if op.is_view:
-                views = pytree.tree_leaves(result)
-                self.views += views
-                self.names |= {id(view): name for view in views}
-            elif op in (aten.embedding.default, aten.index_select.default, aten.index.Tensor) and tensor is args[0]:
-                self.nbytes[name] += result.nbytes
-            else:
-                self.nbytes[name] += tensor.nbytes
+        operands = _tensors((args, kwargs))
+        results = _tensors(result)
+        if op.is_view or op is aten._unsafe_view.default:
+            if name := self.names.get(id(operands[0])):
+                self.views += results
+                self.names |= {id(view): name for view in results}
+            return result
+
+        weights: dict[str, int] = {}
+        moved = sum(tensor.nbytes for tensor in results)
+        for tensor in operands:
+            read = result.nbytes if op in LOOKUPS and tensor is args[0] else tensor.nbytes
+            moved += read
+            if name := self.names.get(id(tensor)):
+                first_read = min(read, self.unread[name])
+                self.unread[name] -= first_read
+                weights[name] = weights.get(name, 0) + first_read
+        floats = [tensor for tensor in operands + results if tensor.is_floating_point()]
+        self.costs.append(
+            OpCost(
+                op=op.overloadpacket.__name__,
+                dtype=_format(floats[0].dtype) if floats else "float32",
+                flops=self.counter.get_total_flops() - flops_before,
+                weights=weights,
+                activation_bytes=moved - sum(weights.values()),
+                name=next(iter(weights), "").rpartition(".")[0],
+            )
+        )
         return result
 
 
-def count(module: torch.nn.Module, *inputs: Any, **named_inputs: Any) -> Count:
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _format(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return formats.ALIASES.get(name, name)
+
+
+def count(module: torch.nn.Module, *inputs: Any, **named_inputs: Any) -> Work:
     """Count one call of `module`, which is left as it is. FLOPs are those of torch's own counter."""
     if any(hasattr(part, "_packed_params") for part in module.modules()):
         raise WorkbenchError("cannot count a module with packed, quantised weights: count its float original")
@@ -76,7 +97,7 @@ def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(itertools.chain(module.named_parameters(), module.named_buffers(), plain))
 
 
-def _count(module: torch.nn.Module, inputs: Any, named_inputs: Any, real: bool) -> Count:
+def _count(module: torch.nn.Module, inputs: Any, named_inputs: Any, real: bool) -> Work:
     def stand_in(x: torch.Tensor) -> torch.Tensor:
         return x.detach().clone() if real else torch.empty_like(x, device="meta")
 
@@ -87,20 +108,18 @@ def _count(module: torch.nn.Module, inputs: Any, named_inputs: Any, real: bool) 
     counter = FlopCounterMode(
         display=False, custom_mapping={aten._scaled_dot_product_flash_attention_for_cpu: _attention}
     )
-    with torch.no_grad(), torch.device("cpu" if real else "meta"), counter, _Reads(weights) as reads:
+    with torch.no_grad(), torch.device("cpu" if real else "meta"), counter, _Ops(weights, counter) as ops:
         if real:
-            module(*inputs, **named_inputs)
+            outputs = module(*inputs, **named_inputs)
         else:
-            torch.func.functional_call(module, weights, inputs, named_inputs)
-    for depth in (1, 2):  # a wrapper with one child says nothing
-        by_module: collections.Counter[str] = collections.Counter()
-        for name, nbytes in reads.nbytes.items():
-            by_module[".".join(name.split(".")[:-1][:depth])] += min(nbytes, weights[name].nbytes)
-        if len(by_module) > 1:
-            break
-    by_op = {str(op).removeprefix("aten."): n for op, n in counter.get_flop_counts().get("Global", {}).items()}
-    held = sum(tensor.nbytes for tensor in weights.values())
-    return Count(by_module.total(), counter.get_total_flops(), held, dict(by_module), by_op, real)
+            outputs = torch.func.functional_call(module, weights, inputs, named_inputs)
+    return Work(
+        ops.costs,
+        input_bytes=sum(tensor.nbytes for tensor in _tensors((inputs, named_inputs))),
+        output_bytes=sum(tensor.nbytes for tensor in _tensors(outputs)),
+        parameter_bytes=sum(tensor.nbytes for tensor in weights.values()),
+        ran=real,
+    )
 
 
 def _attention(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:

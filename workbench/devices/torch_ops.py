@@ -52,7 +52,6 @@ class TorchOps:
         self.dtype, self.device, self.plan = DTYPES[dtype], torch.device(device), plan or {}
         self.scales: dict[str, Tensor] = {}
         self.weights = {name: self.upload_weight(name, array) for name, array in weights.items()}
-        self.taps: dict[str, Tensor] = {}
 
     def upload(self, array: Any) -> Tensor:
         """Floats take the activation dtype. Strides are kept, so a transposed view costs no copy."""
@@ -136,10 +135,6 @@ class TorchOps:
 
     def gather(self, x: Tensor, index: Tensor) -> Tensor:
         return functional.embedding(index, x)
-
-    def tap(self, name: str, x: Tensor) -> Tensor:
-        self.taps[name] = x
-        return x
 
 
 class EmulatingOps(TorchOps):

@@ -27,7 +27,6 @@ class TtnnOps:
         self.session, self.plan = session, plan
         read = weights if callable(weights) else weights.__getitem__
         self.weights = {name: session.tensor(read(name), spec.dtype) for name, spec in plan.items()}
-        self.taps: dict[str, Tensor] = {}
         self.exact = compute_config("HiFi4")
 
     def upload(self, array: Any) -> Tensor:
@@ -122,7 +121,3 @@ class TtnnOps:
         y = ttnn.embedding(index, x, layout=ttnn.TILE_LAYOUT)
         shape = tuple(index.shape)
         return ttnn.reshape(y, (*shape[shape[0] == 1 :], x.shape[-1]))
-
-    def tap(self, name: str, x: Tensor) -> Tensor:
-        self.taps[name] = x
-        return x

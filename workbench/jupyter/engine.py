@@ -33,6 +33,7 @@ def execute(notebook: Any, path: Path, given: Mapping[str, Any], kernel_name: st
     """Run a notebook with the parameters `given`, and print its finding. `options` are papermill's."""
     declared = parameters.declared(notebook)
     given = parameters.check_names(given, [*declared, "rounds"])
+    given = {name: parameters.like_default(value, declared.get(name)) for name, value in given.items()}
     if given.get("resume"):  # go on with the parameters of that run, but for those given now
         earlier = record.load(Path(str(given["resume"])).expanduser())["params"]
         given = {name: value for name, value in earlier.items() if name in declared} | given
@@ -73,7 +74,7 @@ def _run_once(
     status, error = "failed", None
     with (
         tempfile.NamedTemporaryFile() as handoff,
-        _variables({progress.HANDOFF: handoff.name, kernel.STUDY: path.stem}),
+        _variables({progress.HANDOFF: handoff.name, kernel.NOTEBOOK: str(path.absolute())}),
         _forwarding_signals() as received,
     ):
         try:
@@ -106,8 +107,13 @@ def _add_round(run: record.Record, other: record.Record) -> None:
 def _cell_error(notebook: Any) -> str | None:
     for cell in notebook.cells:
         for output in cell.get("outputs", ()):
-            if output.output_type == "error":
-                ours = len(output.traceback) == 1 and output.ename in ("WorkbenchError", "WrongReplay")
+            if output.output_type == "error" and (output.ename, output.evalue) != ("SystemExit", ""):  # run.stop
+                ours = len(output.traceback) == 1 and output.ename in (
+                    "WorkbenchError",
+                    "WrongReplay",
+                    "Rejected",
+                    "Skipped",
+                )
                 return one_line(output.evalue if ours else f"{output.ename}: {output.evalue}".removesuffix(": "))
     return None
 

@@ -1,41 +1,47 @@
-"""What a run needs from the Jupyter kernel that it is in."""
+"""What a run needs from the Jupyter kernel that it is in. Outside a kernel, each function does the plain thing."""
 
+import contextlib
 import ctypes
+import json
 import os
 import signal
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn
 
-from workbench import progress, session
+from workbench import progress, provenance
+from workbench.jupyter import cells
+from workbench.jupyter.watcher import Watched, Watcher
+from workbench.progress import shell
 
-if TYPE_CHECKING:
-    from workbench.run import Run
-
-STUDY = "WORKBENCH_STUDY"  # set for a headless kernel: the notebook's name, which a kernel cannot find out
+NOTEBOOK = "WORKBENCH_NOTEBOOK"  # set for a headless kernel: the notebook's path, which a kernel cannot find out
 PR_SET_PDEATHSIG = 1
 
-_watcher: "Watcher | None" = None
-
-
-def shell() -> Any:
-    found = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
-    return found if hasattr(found, "kernel") else None
+_watcher: Watcher | None = None
 
 
 def headless() -> bool:
     return progress.HANDOFF in os.environ and shell() is not None
 
 
+def interactive() -> bool:
+    return shell() is not None and not headless()
+
+
 def notebook_path() -> Path | None:
-    """JupyterLab tells its kernels; papermill does not."""
-    path = Path(Path(os.environ.get("JPY_SESSION_NAME", "")).name)
-    return path if shell() and not headless() and path.suffix == ".ipynb" and path.is_file() else None
+    """The engine tells its kernels, and so does JupyterLab."""
+    path = Path(Path(os.environ.get("JPY_SESSION_NAME", "")).name)  # the kernel runs in its notebook's folder
+    if headless():
+        path = Path(os.environ[NOTEBOOK])
+    return path if shell() and path.suffix == ".ipynb" and path.is_file() else None
 
 
-def study_name() -> str | None:
+def source() -> provenance.Source | None:
+    if shell() is None:
+        return provenance.of_script()
     path = notebook_path()
-    return os.environ.get(STUDY) if headless() else path.stem if path else None
+    return provenance.of_notebook(path) if path else None
 
 
 def die_with_parent() -> None:
@@ -44,44 +50,65 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def attach(run: "Run[Any]") -> None:
-    """Make `run` the kernel's current one. Starting a notebook again gives up the run before."""
+def begin() -> None:
+    """A run is about to start. The kernel's run before it is given up."""
     global _watcher
-    if shell() is None:
+    if shell() is not None:
+        _watcher = _watcher or Watcher(shell(), headless())
+        _watcher.begin()
+
+
+def parameters(values: Mapping[str, Any], fields: Sequence[str]) -> cells.Given:
+    """The parameters among `values`. Where those are the kernel's own variables, leftovers are not among them."""
+    if _watcher is None or values is not shell().user_ns:
+        return cells.Given(dict(values))
+    saved = None
+    if path := notebook_path():
+        with contextlib.suppress(OSError, ValueError):
+            saved = json.loads(path.read_bytes())
+    history = shell().history_manager.input_hist_parsed
+    return cells.parameters(values, fields, history, saved, _watcher.leftovers.stale)
+
+
+def attach(run: Watched) -> None:
+    """Make `run` the kernel's current one."""
+    if _watcher is None:
         return
-    if _watcher:
-        _watcher.run.abandon()
-    _watcher = _watcher or Watcher()
     _watcher.follow(run)
     if headless():
         die_with_parent()
         Path(os.environ[progress.HANDOFF]).write_bytes(os.fsencode(run.folder))
 
 
+def refuse_leftovers() -> None:
+    if _watcher and not headless():
+        _watcher.leftovers.refuse()
+
+
 def cells_that_ran() -> dict[str, Any] | None:
-    return (
-        _watcher.transcript.notebook(notebook_path(), _watcher.run.record) if _watcher and _watcher.transcript else None
-    )
+    if _watcher and _watcher.transcript and _watcher.run:
+        return _watcher.transcript.notebook(notebook_path(), _watcher.run.record)
+    return None
 
 
-class Watcher:
-    """Gives the device back when a headless cell fails, or any cell is interrupted. A typo costs nothing."""
+class Stop(BaseException):
+    """Ends Run All. A real SystemExit would make IPython warn, and tell the user how to quit."""
 
-    def __init__(self) -> None:
-        from workbench.jupyter.transcript import Transcript
+    def _render_traceback_(self) -> list[str]:
+        return []
 
-        self.transcript = None if headless() else Transcript(shell())
-        shell().events.register("post_run_cell", self.after_cell)
 
-    def follow(self, run: "Run[Any]") -> None:
-        self.run, self.reported = run, None
-        if self.transcript:
-            self.transcript.restart()
+Stop.__name__ = "SystemExit"  # the one name that papermill takes for an early end, and not for a failure
 
-    def after_cell(self, result: Any) -> None:
-        if result and not result.success and (headless() or isinstance(result.error_in_exec, KeyboardInterrupt)):
-            self.run.close()
-            session.close_all()
-        if self.transcript and self.run.record.get("finished") != self.reported:  # now with the last cell's output
-            self.reported = self.run.record["finished"]
-            self.run.write_report()
+
+def stop(finding: object) -> NoReturn:
+    """Show the finding, and run nothing more."""
+    if shell() is None:
+        print(finding)
+        raise SystemExit(0)
+    from IPython.display import display
+
+    display(finding)
+    if interactive():  # JupyterLab would show even an empty traceback in its error band
+        shell().set_custom_exc((Stop,), lambda *_, **__: [])
+    raise Stop

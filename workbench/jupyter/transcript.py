@@ -7,7 +7,7 @@ from typing import Any
 
 import nbformat
 
-from workbench import files
+from workbench import files, progress
 from workbench.record import Record
 
 OUTPUTS = ("stream", "display_data", "execute_result", "error")
@@ -25,21 +25,29 @@ class Transcript:
         def send_and_keep(*args: Any, **options: Any) -> Any:
             message = send(*args, **options)
             cell = message and self.requests.get(message["parent_header"].get("msg_id"))
-            if cell and message["header"]["msg_type"] in OUTPUTS:
+            if (
+                cell
+                and message["header"]["msg_type"] in OUTPUTS
+                and progress.MARK not in message["content"].get("metadata", {})
+            ):
                 cell.outputs.append({"output_type": message["header"]["msg_type"], **_saved(message["content"])})
             return message
 
         self.kernel.session.send = send_and_keep
 
     def restart(self) -> None:
-        self.cells, self.requests = {}, {}
+        self.cells = {}
+        self.requests = {}
         self.begin_cell()
 
     def begin_cell(self, *_: object) -> None:
         request = self.kernel.get_parent()
-        cell, message_id = nbformat.v4.new_code_cell(request["content"].get("code", "")), request["header"]["msg_id"]
+        for deleted in request["metadata"].get("deletedCells", ()):  # JupyterLab names them with the next request
+            self.cells.pop(deleted, None)
+        cell = nbformat.v4.new_code_cell(request["content"].get("code", ""))
         cell.id = request["metadata"].get("cellId") or cell.id
-        self.cells[cell.id] = self.requests[message_id] = cell
+        cell.execution_count = len(self.requests) + 1
+        self.cells[cell.id] = self.requests[request["header"]["msg_id"]] = cell
 
     def notebook(self, path: Path | None, run: Record) -> dict[str, Any]:
         """The saved notebook's prose and order, with the code and outputs that really ran."""
@@ -51,14 +59,25 @@ class Transcript:
             if "parameters" in cell.metadata.get("tags", ()):  # it ran before the run began
                 values = "\n".join(f"{name} = {value!r}" for name, value in run["params"].items())
                 cells.append(nbformat.v4.new_code_cell(values, metadata=cell.metadata))
-            elif cell.cell_type != "code" or cell.get("id") in self.cells:
-                cells.append(self.cells.get(cell.get("id"), cell))
+            elif cell.get("id") in self.cells:
+                self.cells[cell.id].metadata = cell.metadata
+                cells.append(self.cells[cell.id])
+            elif cell.cell_type == "code":
+                cells.append(nbformat.v4.new_code_cell(""))  # not run: it only marks where the report may end
+            else:
+                cells.append(cell)
         place = len(cells)
         for cell in self.cells.values():  # a cell that is not saved yet goes after the one that ran before it
             if not any(cell is known for known in cells):
+                if _failed(cell) and run["status"] == "ok":  # scratch work, which had no part in the result
+                    continue
                 cells.insert(place, cell)
             place = 1 + next(i for i, known in enumerate(cells) if known is cell)
         return {**saved, "nbformat_minor": max(saved.nbformat_minor, 5), "cells": cells}
+
+
+def _failed(cell: Any) -> bool:
+    return any(output["output_type"] == "error" for output in cell.outputs)
 
 
 def _saved(content: dict[str, Any]) -> dict[str, Any]:

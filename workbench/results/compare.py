@@ -79,13 +79,18 @@ def _from_original(data: dict[str, Any], path: Path) -> Record:
 
 def identity(run: Record) -> dict[str, Any]:
     """What must be equal for two times to be compared. A port's commit may differ: that is the change under test."""
-    device, weights = run["device"], run["weights"]
+    device = run["device"]
+    weights = run["weights"]
+    implementation = run["implementation"] and run["implementation"].partition("@")[0]
+    if implementation == (run.get("source") or {}).get("file"):  # a user's own study, whose file may be copied
+        implementation = None
+        weights = weights if weights and weights.startswith("checkpoint") else None
     return {
         "study": run["study"],
         "device kind": device.get("kind"),
         "device": device.get("name"),
         "device mode": device.get("kind") and device.get("mode"),  # a run may fail before it has a device
-        "implementation": run["implementation"] and run["implementation"].partition("@")[0],
+        "implementation": implementation,
         "model weights": weights and weights.rpartition("(")[2].rstrip(")"),  # a checkpoint's fingerprint, not its path
     } | {name if name in ("size", "model") else f"model ({name})": str(value) for name, value in run["work"].items()}
 

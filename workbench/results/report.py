@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,9 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from workbench import files, record
+from workbench.provenance import command
 
+LEFT_OUT = "no-report"  # a cell's tag
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(files.PACKAGE / "templates"), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
@@ -34,7 +35,7 @@ def write(folder: Path, notebook: Mapping[str, Any] | None = None) -> None:
 
 
 def render(run: record.Record, notebook: Mapping[str, Any] | None = None) -> str:
-    cells: list[Mapping[str, Any]] = list(notebook["cells"]) if notebook else []
+    cells = _reached(notebook["cells"]) if notebook else []
     title = run["study"]
     if (
         cells
@@ -58,15 +59,12 @@ def render(run: record.Record, notebook: Mapping[str, Any] | None = None) -> str
     )
 
 
-def command(run: record.Record) -> str:
-    """The shell command that repeats a run."""
-    words = ["workbench", "run", run["study"]]
-    for name, value in run["params"].items():
-        if value is not None and name not in ("out", "resume"):
-            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            flag = f"--{name.replace('_', '-')}"
-            words += [flag] if value is True else [f"{flag}={text}"] if text.startswith("-") else [flag, text]
-    return shlex.join(words)
+def _reached(cells: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """The cells that belong in a report: up to the last that ran, but for those that are tagged to stay out."""
+    cells = [cell for cell in cells if LEFT_OUT not in cell["metadata"].get("tags", ())]
+    code = [i for i, cell in enumerate(cells) if cell["cell_type"] == "code"]
+    ran = [i for i in code if cells[i].get("execution_count") or cells[i].get("outputs")]
+    return cells[: ran[-1] + 1] if ran and ran[-1] != code[-1] else cells
 
 
 def _sections(cells: list[Mapping[str, Any]]) -> Iterator[list[dict[str, Any]]]:
@@ -90,7 +88,7 @@ def _blocks(cell: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     yield {"kind": "code", "html": Markup(highlight(source))}
     for output in cell.get("outputs", ()):
         data = {kind: "".join(value) for kind, value in output.get("data", {}).items() if not isinstance(value, dict)}
-        if output["output_type"] == "error":
+        if output["output_type"] == "error" and output["traceback"]:  # run.stop leaves an empty one
             yield {"kind": "error", "text": re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(output["traceback"]))}
         elif output.get("name") == "stdout":  # stderr is progress
             yield {"kind": "text", "text": "".join(output["text"])}

@@ -61,7 +61,8 @@ def load_runs(root: str | Path | None = None) -> "pd.DataFrame":
             "commit": run["environment"].get("commit"),
         }
         settings = {f"params.{name}": value for name, value in run["params"].items()} | {"folder": str(folder)}
-        lines += [facts | row | settings for row in run["rows"]]
+        for row in run["rows"]:
+            lines.append(facts | {"label": record.label(row, run["row_key"])} | row | settings)
     frame = pd.DataFrame(lines)
     return (
         frame.assign(started=pd.to_datetime(frame.started, errors="coerce", format="ISO8601", utc=True))

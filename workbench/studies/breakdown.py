@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench import counting, display, plots, roofline
-from workbench.counting import OpCost
+from workbench import display, plots, roofline
 from workbench.errors import one_line
 from workbench.trace import Trace
+from workbench.work import OpCost, Work
 
 MATRICES, GAPS = "matrices", "gaps between kernels"
 # A kernel's kind, by the first pattern found in its name: CUDA's, Inductor's, aten's on a CPU, or ttnn's op code.
@@ -62,6 +62,7 @@ class Breakdown:
         start = f"Under {self.source}, {self.subject} takes {display.number(total)} ms."
         return display.Note(" ".join([start, *(["Most to gain:", *changes] if changes else [])]))
 
+    @plots.styled
     def plot(self) -> plots.Plot:
         fig, ax = plots.figure(height=1.5 + 0.32 * len(self.classes))
         colours = [plots.ORANGE if row["op_class"] == GAPS else plots.BLUE for row in self.classes]
@@ -100,8 +101,7 @@ def split(
     rows: list[dict[str, Any]] = []
     for name, time in us.items():
         own = [cost for cost in costs if (label(cost) if cost.op == "linear" else cost.op) == name]
-        flops = {dtype: n for dtype, n in counting.flops_by_dtype(own).items() if dtype in roof.tflops}
-        floor = roof.floor(counting.total_bytes(own), flops)
+        floor = Work(own).floor(roof)
         rows.append(
             {"op_class": name, "kernels": kernels[name], "ms": time / 1e3, "floor_ms": floor.ms}
             | {"gain_ms": max(time / 1e3 - floor.ms, 0.0), "change": ADVICE.get(name, ADVICE[floor.binds])}
@@ -145,5 +145,16 @@ def of_ops_csv(
     return Breakdown(subject, "Tenstorrent's profiler", split(spans, costs, label, card.ceilings()))
 
 
-def show(view: Breakdown | str) -> display.Note:
-    return display.Note(f"No profile: {view}.") if isinstance(view, str) else view.advice()
+def show(view: Breakdown | str | None) -> display.Note | None:
+    """The advice, or why there is no profile."""
+    if isinstance(view, str):
+        return display.Note(f"No profile: {view}.")
+    return view.advice() if view else None
+
+
+def plot(view: Breakdown | str | None) -> plots.Plot | None:
+    return view.plot() if isinstance(view, Breakdown) else None
+
+
+def table(view: Breakdown | str | None) -> display.Table | None:
+    return view.table() if isinstance(view, Breakdown) else None

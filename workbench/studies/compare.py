@@ -19,6 +19,7 @@ MOST_ROWS = 40
 
 
 class Params(parameters.Params):
+    study = "compare"
     row_key = ("row",)
 
     a: ExistingPath | None
@@ -58,6 +59,7 @@ def row(verdict: Verdict, fail_on_regression: bool) -> Row:
     return dataclasses.asdict(verdict) | (failing if fail_on_regression and verdict.regression else {})
 
 
+@plots.styled
 def ratios(verdicts: list[Verdict], min_effect: float) -> plots.Plot | None:
     timed = [(v, v.ratio, v.low, v.high) for v in verdicts if v.ratio and v.low and v.high]
     largest = sorted(timed, key=lambda item: max(item[1], 1 / item[1]))[-MOST_ROWS:]

@@ -19,6 +19,7 @@ from workbench.trace import Trace
 
 
 class Params(parameters.Params):
+    study = "conv_slices"
     row_key = ("shape", "config")
     free_on_resume = ("only", "cfg")
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench import arrays, hardware
-from workbench.counting import CountingOps, OpCost
+from workbench.counting import CountingOps
 from workbench.errors import require
 from workbench.models.gr00t import network
 from workbench.ops import Plan, TensorSpec
@@ -14,11 +14,13 @@ from workbench.session import Session
 from workbench.studies.denoise import tables
 from workbench.studies.denoise.job import Job
 from workbench.trace import Trace
+from workbench.work import OpCost, Work
 
 
 class BuiltinPort:
     def __init__(self, job: Job) -> None:
-        self.job, self.config = job, job.config
+        self.job = job
+        self.config = job.config
         self.plan = {
             name: TensorSpec(
                 recipe.padded_shape() if job.tiled else recipe.shape,
@@ -33,13 +35,20 @@ class BuiltinPort:
         self.traces: dict[str, Trace] = {}
         self.facts: dict[str, Any] = {}  # more fields for the row
 
-    def costs(self, stage: str = "denoise") -> list[OpCost]:
-        """Each op of a stage (context, denoise or single), from running the network on shapes."""
+    def work(self, stage: str = "denoise") -> Work:
+        """A stage (context, denoise or single), from running the network on shapes."""
         ops = CountingOps(self.plan, self.activations)
-        hoisted = network.context(ops, self.config, self.fixed, self.varying["features"], self.varying["state"])
-        split = len(ops.costs)
-        network.denoise(ops, self.config, self.fixed, hoisted, self.varying["noise"])
-        return {"context": ops.costs[:split], "denoise": ops.costs[split:], "single": ops.costs}[stage]
+        features, state, noise = (self.varying[name] for name in ("features", "state", "noise"))
+        hoisted = network.context(ops, self.config, self.fixed, features, state)
+        if stage == "single":
+            return ops.work((features, state, noise), network.denoise(ops, self.config, self.fixed, hoisted, noise))
+        context = ops.work((features, state), hoisted)
+        if stage == "context":
+            return context
+        return ops.work((hoisted, noise), network.denoise(ops, self.config, self.fixed, hoisted, noise))
+
+    def costs(self, stage: str = "denoise") -> list[OpCost]:
+        return self.work(stage).costs
 
     def upload_plan(self) -> Plan:
         return {name: self.plan[name] for cost in self.costs() for name in cost.weights}
@@ -55,7 +64,9 @@ class BuiltinPort:
         if session.framework == "ttnn":
             from workbench.studies.denoise.tenstorrent import TableOps
 
-            return TableOps(session, self)
+            resolved = tables.resolve(self, self.job, self.costs(), strict=True)
+            assert resolved
+            return TableOps(session, weights, self.plan, resolved)
         if self.job.params.kernels == "fused":
             fused = require("workbench.devices.fused_ops", "cuda")
             return fused.FusedOps(weights, self.activations, session.torch_device, self.plan)
@@ -64,7 +75,9 @@ class BuiltinPort:
         return TorchOps(weights, self.activations, session.torch_device, self.plan)
 
     def stages(self, session: Session) -> Mapping[str, Trace]:
-        c, ops, block = self.config, self.make_ops(session), None
+        c = self.config
+        ops = self.make_ops(session)
+        block = None
         if self.job.params.kernels == "compiled":
             from workbench.studies.denoise.compiled import CompiledBlock
 

@@ -1,23 +1,20 @@
-"""What is asked of a port, and what a port is."""
+"""What is asked of a port, read and checked before any device is opened."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Protocol
 
-from workbench import hardware, parameters, ports, roofline
+from workbench import display, hardware, parameters, roofline
 from workbench.errors import WorkbenchError, nearest
 from workbench.models.gr00t import checkpoint, config, sample
 from workbench.models.gr00t.weights import Weights
-from workbench.ops import Plan
 from workbench.run import Run
 from workbench.session import Session
 from workbench.studies import tt_ops_csv
 from workbench.studies.denoise.params import Params, Policy, read_policy
-from workbench.trace import Trace
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Job:
     params: Params
     config: config.Config
@@ -36,27 +33,39 @@ class Job:
     def title(self) -> str:
         return f"GR00T {self.config.title}" + ("" if self.true_size else " at a reduced size")
 
+    @property
+    def timed_stage(self) -> str:
+        return "single" if self.params.trace_layout == "single" else "denoise"
 
-class Port(Protocol):
-    """An implementation of the denoise. Its factory takes a `Job`, and must not touch a device.
+    def on(self, session: Session) -> "Job":
+        """The job for the device in hand. One that lacks a format of the policy runs all in its own best one."""
+        available = _native_formats(session)
+        policy = self.policy
+        if not policy.dtypes <= set(available):
+            policy = policy.all_in(available[0])
+        return dataclasses.replace(self, policy=policy, tiled=session.device.kind == "tt")
 
-    It may also have `tables()`, `actions()`, `costs(stage)` and `open_session()`: see docs/denoise.md.
-    """
+    def _repr_html_(self) -> str:
+        c = self.config
+        text = (
+            f"{self.title}: {c.blocks} blocks of width {c.width}, {c.steps} steps, {c.rows} query rows, "
+            f"embodiment slot {self.weights.slot}; {len(self.sample.features)} backbone tokens, "
+            f"of which {self.sample.image_mask.sum()} are image."
+        )
+        return display.Note(text)._repr_html_()
 
-    def upload_plan(self) -> Plan:
-        """The weights that the denoise streams. One with step<k> in its name is read once; any other, on every step."""
 
-    def stages(self, session: Session) -> Mapping[str, Trace]:
-        """Upload and capture. The stages are in running order; the one named denoise, or else the last, is timed."""
-
-
-def load_port(job: Job) -> Port:
-    from workbench.studies.denoise.builtin import BuiltinPort
-
-    port = (ports.load(job.params.port) if job.params.port else BuiltinPort)(job)
-    if missing := [name for name in ("upload_plan", "stages") if not hasattr(port, name)]:
-        raise WorkbenchError(f"the port {job.params.port} has no {' or '.join(missing)} method")
-    return port
+def _native_formats(session: Session) -> list[str]:
+    """What the device multiplies in, the best general format first."""
+    if session.device.kind == "tt":
+        return ["bf16", "bfp8_b", "bfp4_b", "float32"]
+    if session.device.kind == "cuda":
+        native = session.native_dtypes() if hasattr(session, "native_dtypes") else ("bf16", "float32")
+        return [dtype for dtype in ("bf16", "fp8_e4m3", "float32") if dtype in native]
+    # Without bf16 instructions a CPU only imitates the format, slowly.
+    ceilings = session.ceilings(("float32", "bf16"))
+    assert ceilings
+    return ["bf16", "float32"] if ceilings.tflops["bf16"] > 1.2 * ceilings.tflops["float32"] else ["float32"]
 
 
 def prepare(run: Run[Params]) -> Job:
@@ -66,8 +75,11 @@ def prepare(run: Run[Params]) -> Job:
         raise WorkbenchError("ladder and kernels are for the built-in model: leave them out with a port")
     if p.ops_csv:
         tt_ops_csv.replays(p.ops_csv, roofline.card(p.target))
-    target, policy, source = roofline.card(p.target), read_policy(p.policy), _source(run)
-    c, layouts = source.config, sample.LAYOUTS[source.config.version]
+    target = roofline.card(p.target)
+    policy = read_policy(p.policy)
+    source = _source(run)
+    c = source.config
+    layouts = sample.LAYOUTS[c.version]
     layout = _choose("layout", p.layout or next(iter(layouts)), layouts)
     if p.sample.lower() == "canonical":
         observed = sample.synthetic(c, layout, p.noise_seed)
@@ -90,8 +102,9 @@ def prepare(run: Run[Params]) -> Job:
 
     run.record["params"] |= {"version": c.version, "layout": layout, "embodiment": p.embodiment or str(slot)}
     run.save()
-    if lacking := policy.dtypes - set(target.ceilings().tflops):
-        run.warn(f"{target.name} has no {' or '.join(sorted(lacking))}: only those bytes are counted for it")
+    if not p.dry_run:  # a dry run's row says so itself
+        for note in target.ceilings().substitutions(sorted(policy.dtypes)):
+            run.warn(note, "loose_floor")
     job = Job(p, c, Weights(source, slot, p.cache_root), observed, target, policy, target.kind == "tt")
     if not p.dry_run and not p.port:
         # Float32 on the host, and beside it one emulated or native copy; the ladder holds another.
@@ -108,7 +121,7 @@ def _source(run: Run[Params]) -> checkpoint.Source:
     found = checkpoint.Checkpoint(p.checkpoint)
     run.use_checkpoint(found.folder, found.parts)
     if p.version not in (None, found.config.version):
-        run.warn(f"version={p.version} was set aside: the checkpoint is {found.config.version}")
+        run.warn(f"version={p.version} was set aside: the checkpoint is {found.config.version}", "parameter")
     return found
 
 

@@ -9,14 +9,17 @@ from workbench import files, record
 from workbench.run import Run
 from workbench.studies.denoise.job import Job
 from workbench.studies.denoise.params import Params
-from workbench.studies.denoise.streams import REFERENCE_GBS, STEP, Streams
+from workbench.studies.denoise.port import STEP
 from workbench.studies.denoise.tables import Resolved
+from workbench.work import Work
 
 MIB = 1 << 20
+REFERENCE_GBS = (512, 400)  # a p150's data sheet, and what a matmul reaches on it
 
 
-def write(run: Run[Params], job: Job, planned: Streams, resolved: Resolved | None, stages: list[str]) -> None:
+def write(run: Run[Params], job: Job, planned: Work, resolved: Resolved | None, stages: list[str]) -> None:
     """Into the run folder, and into an explicit `out` as well."""
+    run.require_open()
     text = json.dumps(record.plain(payload(run, job, planned, resolved, stages)), indent=1, allow_nan=False)
     folders, now = [run.folder, *filter(None, [run.params.out])], datetime.datetime.now()
     while (folders[-1] / (name := f"bench_denoise_{job.config.version}_{now:%Y%m%d-%H%M%S}.json")).exists():
@@ -25,9 +28,7 @@ def write(run: Run[Params], job: Job, planned: Streams, resolved: Resolved | Non
         files.write_atomic(folder / name, text + "\n")
 
 
-def payload(
-    run: Run[Params], job: Job, planned: Streams, resolved: Resolved | None, stages: list[str]
-) -> dict[str, Any]:
+def payload(run: Run[Params], job: Job, planned: Work, resolved: Resolved | None, stages: list[str]) -> dict[str, Any]:
     version, nbytes = job.config.version, byte_model(planned, job.config.steps)
     stage: dict[str, Any] = {"metric": "ms", "value": None, "total_mib": round(nbytes["total_mib"], 2)}
     stage |= {f"floor_ms_{gbs}": round(nbytes[f"floor_ms_{gbs}"], 3) for gbs in REFERENCE_GBS}
@@ -73,7 +74,7 @@ def payload(
     }
 
 
-def byte_model(planned: Streams, steps: int) -> dict[str, Any]:
+def byte_model(planned: Work, steps: int) -> dict[str, Any]:
     """As in the original, the two `by_` maps count each tensor once, so they do not add up to the total."""
     per_step, by_dtype, by_category = (
         dict.fromkeys(range(steps), 0),

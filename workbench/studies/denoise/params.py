@@ -58,6 +58,7 @@ def _version(value: Any) -> str:
 
 
 class Params(parameters.Params):
+    study = "denoise"
     row_key = ("policy", "dtype", "numerics", "rung")
     work = ("version", "size", "layout", "trace_layout")
 

@@ -9,11 +9,12 @@ import pydantic
 import yaml
 from pydantic import PositiveInt
 
-from workbench import files, formats
-from workbench.counting import OpCost
+from workbench import display, files, formats
 from workbench.errors import WorkbenchError
 from workbench.parameters import Format, Strict
-from workbench.studies.denoise.job import Job, Port
+from workbench.studies.denoise.job import Job
+from workbench.studies.denoise.port import Port
+from workbench.work import OpCost
 
 # The original port's own estimate for one step on a p150 with stock ttnn ops. It is not a measurement.
 PLAN_STEP_MS = {"n15": 4.4, "n16": 8.6, "n17": 8.6}
@@ -97,6 +98,10 @@ class Resolved:
             row.model_dump() | {"cores": row.cores, "per step": rows.count(row), "probe": row.us is None}
             for row in distinct
         ]
+
+    def _repr_html_(self) -> str:
+        attentions = [row.model_dump() for row in self.sdpa.values()]
+        return display.html_table(self.matmul_rows()) + display.html_table(attentions)
 
     def estimate(self, version: str) -> dict[str, Any]:
         """Under the original's names."""

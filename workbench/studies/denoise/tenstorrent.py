@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,12 +13,10 @@ from workbench.accuracy import check_close
 from workbench.devices.ttnn_ops import TtnnOps
 from workbench.devices.ttnn_session import TtnnSession, compute_config, reason, ttnn
 from workbench.errors import WorkbenchError
-from workbench.ops import Activation, Tensor
+from workbench.models.gr00t.weights import Weights
+from workbench.ops import Activation, Plan, Tensor
 from workbench.studies.denoise import tables
 from workbench.studies.denoise.tables import Matmul, Resolved, Sdpa
-
-if TYPE_CHECKING:
-    from workbench.studies.denoise.builtin import BuiltinPort
 
 R = TypeVar("R", Matmul, Sdpa)
 FUSED = {"relu": ("RELU",), "silu": ("SILU",), "gelu_tanh": ("GELU", 1.0)}
@@ -55,15 +53,11 @@ def sdpa_config(row: Sdpa, grid: tuple[int, int]) -> Any:
 class TableOps(TtnnOps):
     """Every op of the denoise takes its table's config. The context, which runs once, keeps ttnn's own choices."""
 
-    def __init__(self, session: TtnnSession, port: "BuiltinPort") -> None:
-        resolved = tables.resolve(port, port.job, port.costs(), strict=True)
-        assert resolved
+    def __init__(self, session: TtnnSession, weights: Weights, plan: Plan, resolved: Resolved) -> None:
         self.resolved = resolved
-        mock, weights = session.device.mode == "mock", port.job.weights
+        mock = session.device.mode == "mock"
         super().__init__(
-            session,
-            lambda name: np.zeros(port.plan[name].shape, np.float32) if mock else weights.padded(name),
-            port.plan,
+            session, lambda name: np.zeros(plan[name].shape, np.float32) if mock else weights.padded(name), plan
         )
 
     def matmul_options(self, x: Tensor, weight: str, act: Activation | None) -> dict[str, Any]:

@@ -38,6 +38,7 @@ def _port(value: Any) -> Any:
 
 
 class Params(parameters.Params):
+    study = "pi05_views"
     row_key = ("frontend", "num_views")
     work = ("size", "horizon", "prompt")
     free_on_resume = ("frontends", "views", "ablate")

@@ -49,6 +49,7 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", 'Field name "json"')  # the original's flag; it hides a deprecated method
 
     class Params(parameters.Params):
+        study = "ptv3_taps"
         row_key: ClassVar[tuple[str, ...]] = ("tap",)
         work: ClassVar[tuple[str, ...]] = ("size", "crop", "mode")
 

@@ -12,6 +12,7 @@ MAX_BATCH = 2**48  # past any memory; smaller batches are refused with the bytes
 
 
 class Params(parameters.Params):
+    study = "sonic_scaling"
     row_key = ("engine", "dtype", "batch")
 
     checkpoint: ExistingPath | None

@@ -20,6 +20,7 @@ def _dtype(value: Any) -> str:
 
 
 class Params(parameters.Params):
+    study = "your_model"
     row_key = ("variant", "tap")
     work = ("model",)
 

@@ -1,0 +1,1 @@
+"""What the denoise notebook of 6f54892 imports."""

@@ -1,0 +1,1 @@
+"""What the your_model notebook of 6f54892 imports."""

@@ -1,0 +1,76 @@
+"""The ladder: the same denoise run four ways in one process, each of which takes one cost away."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from workbench import display, wording
+from workbench.errors import Skipped
+from workbench.record import Row
+from workbench.session import Session
+from workbench.studies.denoise.builtin import BuiltinPort
+from workbench.studies.denoise.job import Job
+from workbench.work import Work
+
+KERNELS = {"eager": "plain", "graph": "plain", "compiled": "compiled", "fused": "fused"}  # by rung
+CUDA_ONLY = ("graph", "fused")
+
+
+def cells(job: Job, work: Work) -> list[Row]:
+    """None unless the `ladder` parameter asks for them."""
+    if not job.params.ladder:
+        return []
+    return [{"policy": job.policy.name, "dtype": work.dtype, "numerics": "native", "rung": rung} for rung in KERNELS]
+
+
+@contextlib.contextmanager
+def captured(job: Job, session: Session, rung: str) -> Iterator[BuiltinPort]:
+    """The built-in port with that rung's `traces`, which are released afterwards."""
+    from workbench.devices.torch_session import TorchTrace
+
+    if rung in CUDA_ONLY and session.device.kind != "cuda":
+        raise Skipped("needs CUDA")
+    params = job.params.model_copy(update={"kernels": KERNELS[rung]})
+    port = BuiltinPort(dataclasses.replace(job, params=params))
+    usual = session.trace_class
+    if rung == "eager":
+        session.trace_class = TorchTrace
+    try:
+        port.stages(session)
+        yield port
+    finally:
+        session.trace_class = usual
+        for trace in port.traces.values():
+            trace.release()
+
+
+def _timed(rows: Sequence[Row]) -> dict[str, Row]:
+    return {row["rung"]: row for row in rows if row.get("rung") and row.get("median_ms")}
+
+
+def against_compiled(rows: Sequence[Row]) -> list[Row]:
+    """The same rows, with `x_faster_than_compiled` on those that have a time."""
+    compiled = _timed(rows).get("compiled")
+    result = [dict(row) for row in rows]
+    if compiled:
+        for row in _timed(result).values():
+            row["x_faster_than_compiled"] = compiled["median_ms"] / row["median_ms"]
+    return result
+
+
+def table(rows: Sequence[Row]) -> display.Table | None:
+    names = "rung median_ms device_median_ms x_floor x_faster_than_compiled rel_l2 cosine status reason"
+    return display.table(rows, *names.split()) if rows else None
+
+
+def sentence(rows: Sequence[Row]) -> str:
+    timed = _timed(rows)
+    if not timed:
+        return ""
+    text = "The ladder: " + ", ".join(f"{rung} {wording.ms(row['median_ms'])}" for rung, row in timed.items())
+    if "fused" in timed and "compiled" in timed:
+        text += (
+            f"; fused runs at {timed['fused']['x_faster_than_compiled']:.2f} times compiled's speed, with a cosine to "
+            f"float32 of {timed['fused']['cosine']:.6f} against {timed['compiled']['cosine']:.6f}"
+        )
+    return text + "."
