@@ -109,7 +109,9 @@ def test_the_notebook_gives_all_three_answers(tmp_path):
         2 * 2 * 8 * 32 * 32,
         2 * 33 * 32 * 2,
     )
-    assert summary["x_floor"] == pytest.approx(summary["median_ms"] / summary["floor_ms"])
+    wrong, reference = result.record["rows"][:2]
+    assert (wrong["status"], wrong["median_ms"]) == ("wrong", None)
+    assert reference["x_floor"] == pytest.approx(reference["median_ms"] / reference["floor_ms"])
     assert (result.record["implementation"], result.record["status"]) == ("mine:make", "failed")
 
 

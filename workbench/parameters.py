@@ -164,7 +164,8 @@ def like_default(value: Any, default: Any) -> Any:
         with contextlib.suppress(ValueError, SyntaxError):
             typed = ast.literal_eval(value) if isinstance(default, dict) else value
             return pydantic.TypeAdapter(type(default)).validate_python(typed)
-        with contextlib.suppress(ValueError):  # a default of 1 does not rule out 0.5
+    if isinstance(value, str) and type(default) is int:  # a default of 1 does not rule out 0.5
+        with contextlib.suppress(ValueError):
             return float(value)
     return value
 

@@ -28,4 +28,4 @@ def sentence(run: Run[Params], job: Job, planned: Streams) -> str:
     check = None
     if run.summary.get("reference_matches") is False:
         check = Check(False, f"it is off by up to {run.summary['reference_max_abs']:.3g}")
-    return findings.finding(run.record, job, planned.work, check)
+    return findings.run_finding(run.record, job, planned.work, check)

@@ -2,7 +2,7 @@
 
 from workbench import files
 from workbench.studies.denoise import legacy, plots, rungs
-from workbench.studies.denoise.findings import finding, plan_finding, summary
+from workbench.studies.denoise.findings import plan_finding, run_finding, summary
 from workbench.studies.denoise.job import Job, prepare
 from workbench.studies.denoise.params import Params
 from workbench.studies.denoise.port import Port
@@ -35,7 +35,6 @@ __all__ = [
     "device_actions",
     "emulate_policies",
     "error_by_step",
-    "finding",
     "float32_actions",
     "labels",
     "legacy",
@@ -45,6 +44,7 @@ __all__ = [
     "plots",
     "prepare",
     "replay_profile",
+    "run_finding",
     "rungs",
     "sample_check",
     "summary",

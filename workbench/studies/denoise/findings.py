@@ -76,7 +76,7 @@ def plan_finding(job: Job, planned: Work) -> str:
     )
 
 
-def finding(record: Record, job: Job, planned: Work, sample_check: Check | None = None) -> str:
+def run_finding(record: Record, job: Job, planned: Work, sample_check: Check | None = None) -> str:
     row = main_row(record["rows"])
     what = "context and denoise" if job.timed_stage == "single" else "denoise"
     who = wording.who(record)
