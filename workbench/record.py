@@ -52,11 +52,12 @@ class _Stored(pydantic.BaseModel, strict=True):
     work: dict[str, Any] = {}
     row_key: list[str] = []
     warnings: list[str] = []
+    outputs: dict[str, dict[str, Any]] = {}
 
 
 def time_ms(row: Row) -> float | None:
     """The time that a row is compared by."""
-    for name, scale in (("median_ms", 1), ("p50_ms", 1), ("ms_per_tick", 1), ("us", 1e-3)):
+    for name, scale in (("median_ms", 1), ("p50_ms", 1), ("ms_per_tick", 1), ("us", 1e-3), ("device_us", 1e-3)):
         if isinstance(row.get(name), int | float) and row[name] > 0:
             return row[name] * scale
     return None

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
-from workbench import files, hardware, lock, ports, progress, provenance, record, rows, session, wording
+from workbench import files, hardware, kept, lock, ports, progress, provenance, record, rows, session, wording
 from workbench.accuracy import Check
 from workbench.errors import RunWarning, WorkbenchError, nearest, one_line
 from workbench.jupyter import kernel
@@ -177,6 +177,21 @@ class Run(Generic[P]):
         self.require_open()
         files.write_atomic(self.folder / name, content)
         return self.folder / name
+
+    def keep_outputs(self, label: str, outputs: object) -> None:
+        """Keep a tree of tensors, so that `compare` can tell whether a later run's answers under `label` changed.
+
+        A tensor of over 65,536 values is sampled. The mock computes only zeros, so nothing of it is kept.
+        """
+        self.require_open()
+        if self.device is not None and self.device.mode == "mock":
+            return
+        tensors = kept.take(outputs)
+        if not tensors:
+            self.warn(f"{label}: no output was kept, since a {type(outputs).__name__} holds no tensor", "not_kept")
+            return
+        self.record.setdefault("outputs", {})[str(label)] = kept.save(self.folder, str(label), tensors)
+        self.save()
 
     def table(self, *columns: str) -> "Table":
         """The rows as a DataFrame: the columns named, or all but the samples."""
