@@ -1,5 +1,6 @@
 """Where the workbench's files are, and how users' files are read and ours written."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -18,6 +19,7 @@ from workbench.errors import WorkbenchError, nearest, one_line
 T = TypeVar("T")
 PACKAGE = Path(__file__).parent
 MAX_TEXT_BYTES = 16 << 20
+LFS_POINTER = b"version https://git-lfs"
 
 
 def shipped(folder: str) -> Path:
@@ -118,6 +120,7 @@ def explain(error: pydantic.ValidationError, known: Iterable[str] = ()) -> str:
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
     """Every array of an .npz file. Nothing is unpickled."""
+    refuse_lfs_pointer(path)
     key = None
     try:
         with path.open("rb") as file:
@@ -131,8 +134,28 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     except WorkbenchError:
         raise
     except Exception as error:  # numpy, zipfile and zlib each have their own
-        cause = "it is a pickled object; save plain arrays" if "allow_pickle" in str(error) else one_line(error)
-        raise WorkbenchError(f"cannot read {f'{key} in ' if key else ''}{path}: {cause}") from None
+        raise WorkbenchError(f"cannot read {f'{key} in ' if key else ''}{path}: {numpy_failure(error)}") from None
+
+
+def read_npy(path: Path) -> np.ndarray:
+    """Nothing is unpickled."""
+    refuse_lfs_pointer(path)
+    try:
+        with path.open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError) as error:
+        raise WorkbenchError(f"cannot read {path} as a plain .npy file: {numpy_failure(error)}") from None
+
+
+def numpy_failure(error: Exception) -> str:
+    return "it holds pickled objects; save plain arrays" if "allow_pickle" in str(error) else one_line(error, 200)
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone without Git LFS has a few lines of text in place of each large file."""
+    with contextlib.suppress(OSError), path.open("rb") as file:  # the reader names what is wrong with the file
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise WorkbenchError(f"{path} is a Git LFS pointer, not the file itself: run git lfs pull")
 
 
 def write_atomic(path: Path, content: str | bytes, mode: int | None = None) -> None:

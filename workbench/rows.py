@@ -6,9 +6,10 @@ from workbench.errors import RunWarning, WorkbenchError
 from workbench.hardware import Device
 from workbench.record import Row
 from workbench.roofline import Ceilings, Floor
-from workbench.timing import Timing, floor_warnings
+from workbench.timing import Timing, floor_warnings, samples_needed
 from workbench.work import Work
 
+ENOUGH_FOR_A_MEDIAN = 6  # the fewest samples that give it a 95% interval
 NUMERICS = ("native", "emulated")
 TIMES = """median_ms p50_ms p90_ms p95_ms min_ms mean_ms ci_low_ms ci_high_ms device_median_ms first_call_ms compile_ms
 capture_ms us ms_per_tick samples_ms device_samples_ms x_floor effective_gbs""".split()
@@ -37,6 +38,11 @@ def make_row(
         if not check.passed:
             row |= {"status": "wrong", "reason": check.reason}
     row |= timing.row()
+    for percentile in (90, 95):
+        if len(timing.samples_ms) < samples_needed(percentile):
+            row[f"p{percentile}_ms"] = None
+    if len(timing.samples_ms) >= ENOUGH_FOR_A_MEDIAN:  # and no percentile is left that lacks samples
+        timing = timing.without("few_samples")
     warnings = list(timing.warnings)
 
     if work is not None:

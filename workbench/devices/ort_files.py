@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+from workbench import files
 from workbench.errors import WorkbenchError, one_line
 
 MAX_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB
@@ -32,7 +33,7 @@ def read_header(path: Path) -> tuple[Any, list[Path]]:
         raw = path.read_bytes()
     except OSError as error:
         raise WorkbenchError(f"cannot read {path}: {error.strerror}") from None
-    _refuse_pointer(path, raw)
+    files.refuse_lfs_pointer(path)
     try:
         model = onnx.ModelProto.FromString(raw)
     except DecodeError:
@@ -51,7 +52,7 @@ def read_header(path: Path) -> tuple[Any, list[Path]]:
         if not part.is_file():
             raise WorkbenchError(f"the external weights of {path} are missing: put {part.name} in {part.parent}")
         if (size := part.stat().st_size) < 1024:
-            _refuse_pointer(part, part.read_bytes())
+            files.refuse_lfs_pointer(part)
         if size < end:
             raise WorkbenchError(f"the external weights {part} are cut short: {size:,} bytes of {end:,}")
     return model, [path, *needed]
@@ -67,8 +68,3 @@ def read_model(path: Path) -> Any:
     except (onnx.checker.ValidationError, OSError, ValueError) as error:
         raise WorkbenchError(f"cannot read the external weights of {path}: {one_line(str(error))}") from None
     return model
-
-
-def _refuse_pointer(path: Path, raw: bytes) -> None:
-    if raw.startswith(b"version https://git-lfs"):
-        raise WorkbenchError(f"{path} is a Git LFS pointer, not the file itself: run git lfs pull")

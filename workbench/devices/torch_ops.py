@@ -36,11 +36,17 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def to_fp8(x: Tensor, scale: Tensor | None = None) -> Tensor:
+    """The nearest E4M3 values of x / scale. They saturate, where a plain cast would give NaN."""
+    scaled = x if scale is None else x.float() / scale
+    return scaled.clamp(-formats.FP8_MAX, formats.FP8_MAX).to(torch.float8_e4m3fn)
+
+
 def quantize_fp8(x: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """E4M3 values and their per-tensor scale, taken from the largest value unless given."""
     if scale is None:
         scale = (x.abs().amax().float() / formats.FP8_MAX).clamp(min=1e-12)
-    return (x.float() / scale).clamp(-formats.FP8_MAX, formats.FP8_MAX).to(torch.float8_e4m3fn), scale
+    return to_fp8(x, scale), scale
 
 
 class TorchOps:

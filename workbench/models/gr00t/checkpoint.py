@@ -2,17 +2,14 @@
 
 import dataclasses
 import re
-import zlib
 from pathlib import Path
 from typing import Any, Protocol
 
-import ml_dtypes  # noqa: F401  (it teaches numpy, and so safetensors, bfloat16)
 import numpy as np
-import pydantic
-import safetensors
 
 from workbench import files
-from workbench.errors import WorkbenchError, one_line
+from workbench.errors import WorkbenchError
+from workbench.models import recipes, shards
 from workbench.models.gr00t.config import EMBODIMENTS, FULL, PREFIX, Config, key_shapes
 
 VERSIONS = {"gr00t_n1_5": "n15", "gr00tn1d6": "n16", "gr00tn1d7": "n17"}
@@ -23,10 +20,6 @@ STOCK = {
     "positional_embeddings": None,
     "activation_fn": "gelu-approximate",
 }
-
-
-class _Index(pydantic.BaseModel):
-    weight_map: dict[str, str]
 
 
 class Source(Protocol):
@@ -42,12 +35,14 @@ class Synthetic:
     """Gaussian weights, scaled so that activations keep their size. Each tensor has its own seed."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.shapes, self.embodiments = config, key_shapes(config), EMBODIMENTS[config.version]
+        self.config = config
+        self.shapes = key_shapes(config)
+        self.embodiments = EMBODIMENTS[config.version]
         self.identity = "synthetic"
 
     def read(self, key: str, slot: int | None = None) -> np.ndarray:
         shape = self.shapes[key][slot is not None :]
-        rng = np.random.Generator(np.random.SFC64([zlib.crc32(key.encode()), slot or 0]))
+        rng = np.random.Generator(recipes.seeded_bits(key, slot or 0))
         values = rng.standard_normal(shape, np.float32)
         if len(shape) == 1:
             return values * np.float32(0.05) + key.endswith(".weight")  # a norm's scale lies around 1
@@ -56,17 +51,21 @@ class Synthetic:
         return values
 
 
+def _in_head(key: str) -> str | None:
+    return key.removeprefix(PREFIX) if key.startswith(PREFIX) else None
+
+
 class Checkpoint:
     """A folder with config.json and safetensors shards. Opening it reads only their headers."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder if folder.is_dir() else folder.parent
         settings = files.read_data(self.folder / "config.json", dict[str, Any])
-        self.shards = self._shards()
-        self.homes: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        for shard in self.shards:
-            self._index(shard)
+        self.shards = shards.find(self.folder, "*.safetensors", PREFIX)
+        self.tensors = shards.index(self.shards, _in_head)
+        for tensor in self.tensors.values():
+            tensor.require_float()
+        self.shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
         if not self.shapes:
             raise WorkbenchError(f"{self.folder} has no {PREFIX}* tensor: it is not a GR00T checkpoint")
         self.config = self._config(settings)
@@ -80,37 +79,7 @@ class Checkpoint:
         self.identity = repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in self.parts])
 
     def read(self, key: str, slot: int | None = None) -> np.ndarray:
-        with safetensors.safe_open(self.homes[key], "np") as shard:
-            tensor = shard.get_slice(PREFIX + key)
-            values = (tensor[:] if slot is None else tensor[slot : slot + 1][0]).astype(np.float32)
-        if not np.isfinite(values).all():
-            raise WorkbenchError(f"{self.homes[key]}: {PREFIX}{key} has NaN or infinite values")
-        return values
-
-    def _shards(self) -> list[Path]:
-        index = self.folder / "model.safetensors.index.json"
-        if index.exists():
-            homes = files.read_data(index, _Index).weight_map
-            return sorted({self.folder / name for key, name in homes.items() if key.startswith(PREFIX)})
-        return sorted(path for path in self.folder.glob("*.safetensors") if not path.name.startswith("."))
-
-    def _index(self, path: Path) -> None:
-        if not path.is_file():
-            raise WorkbenchError(f"{path} is missing, though the checkpoint's index names it")
-        try:
-            with safetensors.safe_open(path, "np") as shard:
-                for key in filter(lambda key: key.startswith(PREFIX), shard.keys()):
-                    tensor, name = shard.get_slice(key), key.removeprefix(PREFIX)
-                    if tensor.get_dtype() not in ("F32", "BF16", "F16", "F64"):
-                        raise WorkbenchError(
-                            f"{path}: {key} is {tensor.get_dtype()}; only unquantised weights are read"
-                        )
-                    if name in self.homes:
-                        raise WorkbenchError(f"{key} is in both {self.homes[name]} and {path.name}")
-                    self.homes[name], self.shapes[name] = path, tuple(tensor.get_shape())
-        except (safetensors.SafetensorError, OSError) as error:
-            cause = "a Git LFS pointer" if 0 < path.stat().st_size < 200 else "truncated or damaged"
-            raise WorkbenchError(f"{path} ({path.stat().st_size:,} bytes) is {cause}: {one_line(str(error))}") from None
+        return self.tensors[key].read() if slot is None else self.tensors[key].read([slot])[0]
 
     def _config(self, settings: dict[str, Any]) -> Config:
         """Widths come from the tensors; what they cannot tell comes from config.json."""
@@ -183,10 +152,12 @@ class Checkpoint:
                 raise WorkbenchError(f"{self.folder} lacks {PREFIX}{key}")
             if self.shapes[key] != shape:
                 raise WorkbenchError(
-                    f"{self.homes[key]}: {PREFIX}{key} is {self.shapes[key]}, but the config implies {shape}"
+                    f"{self.tensors[key].path}: {PREFIX}{key} is {self.shapes[key]}, but the config implies {shape}"
                 )
         if extra := [key for key in self.shapes if "transformer_blocks" in key and key not in wanted]:
-            raise WorkbenchError(f"{self.homes[extra[0]]} has {PREFIX}{extra[0]}, which config.json has no place for")
+            raise WorkbenchError(
+                f"{self.tensors[extra[0]].path} has {PREFIX}{extra[0]}, which config.json has no place for"
+            )
         if 0 < c.positions < c.horizon or (c.vl_layers and c.features % c.vl_heads):
             raise WorkbenchError(
                 f"{self.folder}: action_horizon or vl_self_attention_cfg in config.json does not fit the tensors"

@@ -4,10 +4,8 @@ Each rewrite is exact: matrices become [in, out]; q, k and v are fused; one embo
 only on the step (the modulations, the action encoder's time term) becomes a table; heads may be padded with zeros.
 """
 
-import dataclasses
 import functools
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,35 +13,12 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from workbench import files, formats, progress
+from workbench import files, progress
 from workbench.models.gr00t.checkpoint import Source
 from workbench.models.gr00t.config import TIME_CODE, Config
+from workbench.models.recipes import THREADS, Recipe
 
 CACHE_FORMAT = 1  # raise it when a rewrite changes
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    shape: tuple[int, ...]
-    category: str
-    make: Callable[[], np.ndarray]
-    heads: int = 0  # how many heads lie side by side on `head_axis`
-    head_axis: int = -1
-
-    def padded_shape(self) -> tuple[int, ...]:
-        shape = list(self.shape)
-        if self.heads:
-            shape[self.head_axis] = self.heads * formats.round_up(shape[self.head_axis] // self.heads)
-        return tuple(shape)
-
-    def pad(self, values: np.ndarray) -> np.ndarray:
-        if self.padded_shape() == self.shape:
-            return values
-        by_head = np.moveaxis(values, self.head_axis, 0).reshape(
-            self.heads, values.shape[self.head_axis] // self.heads, -1
-        )
-        padded = np.pad(by_head, ((0, 0), (0, -by_head.shape[1] % formats.TILE), (0, 0)))
-        return np.moveaxis(padded.reshape(-1, *np.moveaxis(values, self.head_axis, 0).shape[1:]), 0, self.head_axis)
 
 
 class Weights(Mapping[str, np.ndarray]):
@@ -73,7 +48,7 @@ class Weights(Mapping[str, np.ndarray]):
     def load(self) -> None:
         """Make them all, on several cores."""
         names = sorted(self, key=lambda name: "step" in name and "step0.scale" not in name)
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        with ThreadPoolExecutor(THREADS) as pool:
             list(progress.track(pool.map(self.__getitem__, names), "weights", len(names)))
 
     def padded(self, name: str) -> np.ndarray:
@@ -113,21 +88,21 @@ class Weights(Mapping[str, np.ndarray]):
         def stack(part: str) -> np.ndarray:
             return np.concatenate([self.source.read(f"{key}.{part}") for key in keys]).T
 
-        self.recipes[names[0]] = Recipe(shape, category, lambda: stack("weight"), heads, head_axis)
-        self.recipes[names[1]] = Recipe(shape[1:], category, lambda: stack("bias"), heads if head_axis else 0)
+        self.recipes[names[0]] = Recipe(shape, lambda: stack("weight"), category, heads=heads, head_axis=head_axis)
+        self.recipes[names[1]] = Recipe(shape[1:], lambda: stack("bias"), category, heads=heads if head_axis else 0)
 
     def _add_slotted(self, name: str, suffix: str, key: str, shape: tuple[int, int]) -> None:
         read = functools.partial(self.source.read, slot=self.slot)
         self.recipes[f"{name}.W{suffix}"] = Recipe(
-            shape, "encoders", lambda: np.asfortranarray(read(f"{key}.W")[: shape[0]])
+            shape, lambda: np.asfortranarray(read(f"{key}.W")[: shape[0]]), "encoders"
         )
         if suffix != "2a":
-            self.recipes[f"{name}.b{suffix}"] = Recipe(shape[1:], "encoders", lambda: read(f"{key}.b"))
+            self.recipes[f"{name}.b{suffix}"] = Recipe(shape[1:], lambda: read(f"{key}.b"), "encoders")
 
     def _add_norm(self, name: str, key: str) -> None:
         for ours, theirs in (("scale", "weight"), ("shift", "bias")):
             read = functools.partial(self.source.read, f"{key}.{theirs}")
-            self.recipes[f"{name}.{ours}"] = Recipe((self.config.features,), "adapter", read)
+            self.recipes[f"{name}.{ours}"] = Recipe((self.config.features,), read, "adapter")
 
     def _add_block(self, name: str, key: str, width: int, heads: int, ff: int, category: str, cross: bool) -> None:
         for letters, inputs in (("q", width), ("kv", self.config.features)) if cross else (("qkv", width),):
@@ -171,7 +146,7 @@ class Weights(Mapping[str, np.ndarray]):
         table = functools.cache(make)
         for k in range(self.config.steps):
             row = functools.partial(lambda k: table()[k].astype(np.float32), k)
-            self.recipes[pattern.format(k)] = Recipe((self.config.width,), "dit_precompute", row)
+            self.recipes[pattern.format(k)] = Recipe((self.config.width,), row, "dit_precompute")
 
     def _add_modulation(self, name: str, key: str, scale_half: int) -> None:
         self._add_table(name + ".step{}.scale", lambda: 1 + self._modulation(key)[:, scale_half])

@@ -7,17 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (gives numpy its bfloat16)
 import numpy as np
-import safetensors
 
 from workbench import files
-from workbench.errors import WorkbenchError, one_line
+from workbench.errors import WorkbenchError
+from workbench.models import shards
 from workbench.models.pi05.config import EXPERT, PREFIX, SIZES, TOKEN_TABLE, VISION, Config, Stack, shapes
 
 Shapes = Mapping[str, tuple[int, ...]]
 TIED_TABLE = "paligemma_with_expert.paligemma.lm_head.weight"
-FLOATS = ("F64", "F32", "F16", "BF16")
 # The one dimension that shapes do not give. The width of 16 is the golden file's.
 VISION_HEADS = {size.vision.width: size.vision.heads for size in SIZES.values()} | {16: 2}
 
@@ -30,46 +28,24 @@ def openpi_key(key: str) -> str:
 class Safetensors:
     def __init__(self, path: Path, horizon: int = 10) -> None:
         self.path = path
-        self.parts = sorted(path.glob("model*.safetensors")) if path.is_dir() else [path]
+        self.parts = shards.find(path, "model*.safetensors") if path.is_dir() else [path]
         if not self.parts:
             hint = "; an Orbax folder goes in jax_checkpoint" if (path / "params").is_dir() else ""
             raise WorkbenchError(f"{path} holds no model.safetensors{hint}")
-        self.homes: dict[str, tuple[Path, str]] = {}
-        found, dtypes = {}, {}
-        for part in self.parts:
-            with _open(part) as file:
-                for stored in file.keys():  # noqa: SIM118
-                    key, tensor = openpi_key(stored), file.get_slice(stored)
-                    if key in self.homes:
-                        raise WorkbenchError(f"{part}: {stored} repeats {self.homes[key][1]} of {self.homes[key][0]}")
-                    self.homes[key], found[key] = (part, stored), tuple(tensor.get_shape())
-                    dtypes[key] = tensor.get_dtype()
-        if TOKEN_TABLE not in found and TIED_TABLE in found:
-            self.homes[TOKEN_TABLE], found[TOKEN_TABLE] = self.homes[TIED_TABLE], found[TIED_TABLE]
-            dtypes[TOKEN_TABLE] = dtypes[TIED_TABLE]
+        self.tensors = shards.index(self.parts, openpi_key)
+        if TIED_TABLE in self.tensors:
+            self.tensors.setdefault(TOKEN_TABLE, self.tensors[TIED_TABLE])
+        found = {key: tensor.shape for key, tensor in self.tensors.items()}
         where = self.parts[0] if len(self.parts) == 1 else path
         self.config = config_of(where, found, _vision_heads(self.parts[0].parent / "config.json"), horizon)
         for key in shapes(self.config):
-            if dtypes[key] not in FLOATS:
-                raise WorkbenchError(f"{where}: {key} is {dtypes[key]}; give a checkpoint that is not quantised")
+            self.tensors[key].require_float()
 
     def read(self, key: str) -> np.ndarray:
-        part, stored = self.homes[key]
-        with _open(part) as file:
-            return finite(file.get_tensor(stored), part, stored)
+        return self.tensors[key].read()
 
     def embed(self, tokens: Sequence[int]) -> np.ndarray:
-        part, stored = self.homes[TOKEN_TABLE]
-        with _open(part) as file:
-            table = file.get_slice(stored)
-            return finite(np.concatenate([table[token : token + 1] for token in tokens]), part, stored)
-
-
-def finite(tensor: np.ndarray, path: Path, key: str) -> np.ndarray:
-    values = np.asarray(tensor, np.float32)
-    if not np.isfinite(values).all():
-        raise WorkbenchError(f"{path}: {key} has values that are NaN or infinite")
-    return values
+        return self.tensors[TOKEN_TABLE].read(tokens)
 
 
 def config_of(path: Path, found: Shapes, vision_heads: int | None, horizon: int) -> Config:
@@ -112,13 +88,6 @@ def config_of(path: Path, found: Shapes, vision_heads: int | None, horizon: int)
         if shape(key, len(wanted)) != wanted:
             raise WorkbenchError(f"{path}: {key} has the shape {list(found[key])}, but the rest needs {list(wanted)}")
     return config
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, "numpy")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise WorkbenchError(f"{path} is not a safetensors file, or is cut short: {one_line(str(error))}") from None
 
 
 def _vision_heads(path: Path) -> int | None:

@@ -1,9 +1,14 @@
 """Bytes and FLOPs for each stage, from running the network on shapes."""
 
-from workbench.counting import CountingOps, OpCost, Shape
+import dataclasses
+import math
+import re
+
+from workbench.counting import CountingOps, Shape
 from workbench.models.pi05 import network
 from workbench.models.pi05.layout import Layout
 from workbench.ops import Tensor
+from workbench.work import OpCost, Work
 
 STAGES = ("vision", "prefix", "expert")
 
@@ -21,9 +26,34 @@ class Counting(CountingOps):
         return self.split_heads(qkv, (heads, 1, 1))
 
 
+def op_class(cost: OpCost) -> str:
+    if cost.op != "linear":
+        return cost.op
+    if found := re.fullmatch(r"(\w+)\.\d+\.(\w+)", cost.name):
+        return f"{found[1]} {'qkv, out' if found[2] in ('qkv', 'out') else 'MLP'}"
+    return "other matrices"
+
+
+def work(layout: Layout, precision: str) -> Work:
+    """One inference, in its three stages."""
+    config = layout.config
+    plan = layout.plan(precision)
+    ops = Counting(plan, plan["vision.patch"].dtype)
+
+    def stage(inputs: object, outputs: object) -> Work:
+        counted = ops.work(inputs, outputs)
+        classed = [dataclasses.replace(cost, op_class=op_class(cost)) for cost in counted.costs]
+        return dataclasses.replace(counted, costs=classed)
+
+    images = Shape((layout.views, config.image, config.image, 3))
+    tokens = network.vision(ops, config, images)
+    vision = dataclasses.replace(stage((), tokens), input_bytes=math.prod(images.shape))  # they are uint8
+    cache = network.prefix(ops, config, tokens)
+    prefix = stage(tokens, cache)
+    noise = Shape((config.horizon, config.action_dim))
+    network.expert(ops, config, cache, noise)
+    return Work.in_stages({"vision": vision, "prefix": prefix, "expert": stage((cache, noise), noise)})
+
+
 def count(layout: Layout, precision: str) -> dict[str, list[OpCost]]:
-    config, plan = layout.config, layout.plan(precision)
-    vision, prefix, expert = counters = [Counting(plan, plan["vision.patch"].dtype) for _ in STAGES]
-    tokens = network.vision(vision, config, Shape((layout.views, config.image, config.image, 3)))
-    network.expert(expert, config, network.prefix(prefix, config, tokens), Shape((config.horizon, config.action_dim)))
-    return {stage: ops.costs for stage, ops in zip(STAGES, counters, strict=True)}
+    return {name: stage.costs for name, stage in work(layout, precision).stages.items()}

@@ -1,10 +1,8 @@
 """From a checkpoint's tensors to the network's: fused, folded and tabulated, each made only when it is asked for."""
 
-import dataclasses
 import functools
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +10,7 @@ from scipy.special import expit
 
 from workbench.models.pi05.config import EXPERT, PREFIX, PROJECTOR, VISION, shapes
 from workbench.models.pi05.weights import Weights
+from workbench.models.recipes import THREADS, Recipe
 from workbench.ops import TensorSpec
 
 PRECISIONS = ("float32", "bf16", "fp8", "fp4")
@@ -24,13 +23,6 @@ def format_of(name: str, precision: str) -> str:
     if precision in ("fp8", "fp4") and re.fullmatch(r"\w+\.\d+\.(qkv|out|up|gate_up|down)", name):
         return "fp8_e4m3"
     return "float32" if precision == "float32" else "bf16"
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    shape: tuple[int, ...]  # of what `make` gives: a matrix is [out, in]
-    make: Callable[[], np.ndarray]
-    matrix: bool = False
 
 
 class Layout:
@@ -49,16 +41,16 @@ class Layout:
 
     def plan(self, precision: str) -> dict[str, TensorSpec]:
         return {
-            name: TensorSpec(recipe.shape[::-1] if recipe.matrix else recipe.shape, format_of(name, precision))
+            name: TensorSpec(recipe.shape[::-1] if recipe.transposed else recipe.shape, format_of(name, precision))
             for name, recipe in self.recipes.items()
         }
 
     def make(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
         """Float32 values, a few at a time. All layers of a kind come together, as Orbax stores them so."""
-        ordered, batch = sorted(names, key=lambda name: re.sub(r"\.\d+\.", ".", name)), min(os.cpu_count() or 1, 8)
-        with ThreadPoolExecutor(batch) as pool:
-            for start in range(0, len(ordered), batch):
-                yield from pool.map(lambda name: (name, self.recipes[name].make()), ordered[start : start + batch])
+        ordered = sorted(names, key=lambda name: re.sub(r"\.\d+\.", ".", name))
+        with ThreadPoolExecutor(THREADS) as pool:
+            for start in range(0, len(ordered), THREADS):
+                yield from pool.map(lambda name: (name, self.recipes[name].make()), ordered[start : start + THREADS])
 
     def _copy(self, name: str, key: str) -> None:
         self.recipes[name] = Recipe(self.shapes[key], lambda: self.weights.read(key))
@@ -76,7 +68,7 @@ class Layout:
             return w.transpose(0, 2, 3, 1).reshape(len(w), -1) if w.ndim == 4 else w  # a convolution over patches
 
         rows = sum(self.shapes[key + ".weight"][0] for key in keys)
-        self.recipes[name] = Recipe((rows, int(np.prod(self.shapes[keys[0] + ".weight"][1:]))), matrix, matrix=True)
+        self.recipes[name] = Recipe((rows, int(np.prod(self.shapes[keys[0] + ".weight"][1:]))), matrix, transposed=True)
         if keys[0] + ".bias" in self.shapes:
             self.recipes[name + ".bias"] = Recipe((rows,), lambda: joined(".bias"))
 

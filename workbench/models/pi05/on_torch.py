@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from workbench.devices.torch_ops import TorchOps
+from workbench.devices.torch_ops import TorchOps, to_fp8
 from workbench.errors import require
-from workbench.formats import FP8_MAX
 from workbench.models.pi05.layout import Layout
 from workbench.models.pi05.quantized import Quantized, Scheme
 from workbench.ops import Norm, Tensor
@@ -24,10 +23,6 @@ def make_ops(session: Any, layout: Layout, scheme: Scheme, fused: bool = False) 
     upcast = rates.get("float32", 0) > rates.get("bf16", 0)
     ops = require("workbench.models.pi05.fused", "cuda").FusedPi05 if fused else TorchPi05
     return ops(layout, scheme, session.torch_device, "fp8_e4m3" in session.native_dtypes(), upcast)
-
-
-def to_fp8(x: Tensor, scale: Tensor) -> Tensor:
-    return (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
 
 
 def norm_to_fp8(x: Tensor, scale: Tensor, gain: Tensor | None, shift: Tensor | None, kind: str, eps: float) -> Tensor:
@@ -64,7 +59,7 @@ class TorchPi05(Quantized, TorchOps):
         return x.to(dtype)
 
     def round_e4m3(self, x: Tensor) -> Tensor:
-        return x.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).float()
+        return to_fp8(x).float()
 
     def keep_matrix(self, name: str, w: Tensor) -> None:
         self.weights[name] = w.contiguous().T  # [in, out] and column-major, as cuBLASLt wants FP8

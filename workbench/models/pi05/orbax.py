@@ -15,8 +15,9 @@ import numpy as np
 
 from workbench import files
 from workbench.errors import WorkbenchError, one_line, require
-from workbench.models.pi05.checkpoint import config_of, finite
+from workbench.models.pi05.checkpoint import config_of
 from workbench.models.pi05.config import EXPERT, PREFIX, PROJECTOR, TOKEN_TABLE, VISION
+from workbench.models.shards import finite
 
 Convert = Callable[[np.ndarray], np.ndarray]
 BLOCK = "PaliGemma/img/Transformer/encoderblock/"

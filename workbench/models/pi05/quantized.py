@@ -95,7 +95,7 @@ class Quantized:
     def _upload(self, names: Iterable[str]) -> None:
         """Matrices bound for NVFP4 start in FP8, on which their statistics are collected."""
         for name, values in self.layout.make(names):
-            if not self.layout.recipes[name].matrix:
+            if not self.layout.recipes[name].transposed:
                 self.weights[name] = self.upload(values)
             elif self.plan[name].dtype in ("float32", "bf16"):
                 self.keep_matrix(name, self.cast(self.put(values), self.dtype))

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import re
-import zlib
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -12,6 +11,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from workbench.models.pi05.config import VISION, Config, shapes
+from workbench.models.recipes import seeded_bits
 
 # At unit gain the expert's attention is flat and its gates are shut, so the output is the noise whatever the images
 # are, and every format gets a cosine of 1.
@@ -58,8 +58,10 @@ class Synthetic:
 
     def _normal(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         # Looking up random 16-bit words is several times faster than drawing normals, and there are 2.8 billion.
-        size, bits = math.prod(shape), np.random.SFC64([self.seed, zlib.crc32(name.encode())])
-        values, piece = np.empty(size, np.float32), 1 << 18
+        size = math.prod(shape)
+        bits = seeded_bits(self.seed, name)
+        values = np.empty(size, np.float32)
+        piece = 1 << 18
         for start in range(0, size, piece):
             out = values[start : start + piece]
             _quantiles().take(bits.random_raw(-(-out.size // 4)).view(np.uint16)[: out.size], out=out, mode="wrap")

@@ -97,11 +97,7 @@ def _numbers(name: str, x: np.ndarray) -> np.ndarray:
 
 def _read_orders(path: Path) -> dict[int, np.ndarray]:
     if path.suffix.lower() != ".npz":
-        try:
-            with path.open("rb") as file:
-                return {0: np.lib.format.read_array(file, allow_pickle=False)}
-        except Exception as error:
-            raise WorkbenchError(f"cannot read {path} as a plain .npy file: {one_line(error, 150)}") from None
+        return {0: files.read_npy(path)}
     stored = files.read_npz(path)
     with contextlib.suppress(KeyError):
         return {{f"level{s}": s for s in range(5)}[name]: x for name, x in stored.items()}
