@@ -77,5 +77,48 @@ def test_imaginary_parts_and_overflow_are_not_lost():
     assert not wb.check_close(X + 1j * NOISE, X - 1j * NOISE).passed
     with np.errstate(all="ignore"):
         assert not wb.check_close(np.full(4, 1e200), np.full(4, -1e200)).passed
-    with pytest.raises(wb.WorkbenchError, match="not a dict"):
-        wb.check_close({"y": X}, {"y": X})
+    with pytest.raises(wb.WorkbenchError, match="not a set"):
+        wb.check_close({"y": {1}}, {"y": {1}})
+
+
+@pytest.mark.parametrize("fill", [-1e3, -1e4, -12345.0, -1e9, 1e9, np.finfo(np.float32).min, -np.inf, np.inf])
+@pytest.mark.parametrize("added", [False, True])
+def test_masked_places_are_judged_apart(fill, added):
+    def masked(x, where=NOISE > 0.5):
+        return np.where(where, fill + (x if added and fill != -12345 else 0), x).astype(np.float32)
+
+    assert wb.check_close(masked(1.01 * X), masked(X)).rel_l2 == pytest.approx(0.01, rel=1e-3)
+    assert wb.check_close(masked(-X), masked(X)).rel_l2 == pytest.approx(2)
+    assert not wb.check_close(X, masked(X))
+    assert not wb.check_close(masked(X), X)
+    assert not wb.check_close(masked(X, NOISE > 0.499), masked(X))
+    assert not wb.check_close(changed(masked(X), NOISE > 3, np.nan), masked(X))
+
+
+def test_each_side_may_have_its_own_fill_but_large_values_are_no_mask():
+    reference = changed(changed(X, NOISE > 1, -1e9), NOISE > 2, -2e9)
+    for fill in (-np.inf, -65504, -9984):
+        assert wb.check_close(changed(X, NOISE > 1, fill), reference)
+    assert not wb.check_close(changed(X, NOISE > 1, np.inf), reference)
+    assert not wb.check_close(2e4 * X, 1e4 * X)
+    assert not wb.check_close(changed(X, (0, 0), np.inf), changed(X, (0, 0), 7e4))  # an overflow
+    assert not wb.check_close(np.full(9, -1e4), np.full(9, -2e4))
+    assert not wb.check_close(np.full(9, np.inf), np.full(9, np.inf))
+
+
+def test_integers_are_compared_exactly():
+    index = np.arange(1000) + 2**60
+    assert wb.check_close(index, index).flipped == 0
+    assert wb.check_close(changed(index, 7, index[8]), index).reason == "1 of 1,000 integers differ"
+    assert not wb.check_close(np.arange(1000.0) + 1, torch.arange(1000))
+    assert not wb.check_close(X > 0, changed(X, (0, 0), -X[0, 0]) > 0)
+    assert wb.check_close([1.001, 2], [1, 2])
+
+
+def test_structures_are_compared_member_by_member():
+    assert wb.check_close((1000 * X, -X), (1000 * X, X)).reason.startswith("member 1: relative L2 error 2")
+    assert wb.check_close({"a": [X, None], "b": X[0]}, {"b": X[0], "a": (X, None)})
+    assert "members (a) are not" in wb.check_close({"a": X}, {"a": X, "b": X}).reason
+    assert not wb.check_close((X, None), (X, X))
+    assert not wb.check_close({"a": None}, {"a": None})
+    assert wb.check_close([X, NOISE], np.stack([X, NOISE]))

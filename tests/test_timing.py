@@ -164,3 +164,11 @@ def test_the_floor_is_the_larger_term():
     assert (h100.floor(3.35e9, {"bf16": 1e9}).ms, h100.floor(3.35e9, {"bf16": 1e9}).binds) == (1, "memory")
     assert h100.floor(1e6, {"bf16": 989.5e9, "fp8_e4m3": 1979e9}).ms == pytest.approx(2)
     assert roofline.card_of("NVIDIA H100 PCIe") is None
+
+
+@pytest.mark.parametrize(("count", "given"), [(28, []), (29, ["p90_ms"]), (59, ["p90_ms", "p95_ms"])])
+def test_a_percentile_with_too_few_samples_is_not_shown(count, given):
+    times = wb.Timing([1.0] * count)
+    assert [name for name in ("p90_ms", "p95_ms") if name in times._repr_html_()] == given
+    assert ("p90" in repr(times)) == bool(given)
+    assert times.p95_ms == 1

@@ -54,3 +54,28 @@ def test_a_jax_random_key_is_an_input():
         trace = session.capture(lambda key, x: x + jax.random.normal(key, x.shape), jax.random.key(0), np.ones(3))
         assert trace.check.passed
         assert wb.check_close(trace.replay(jax.random.key(1), np.zeros(3)), jax.random.normal(jax.random.key(1), (3,)))
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_function_that_writes_to_its_inputs_does_the_same_work_in_every_replay(verify):
+    seen = []
+
+    def drain(x, state):
+        seen.append((float(x.sum()), float(state["step"].sum())))
+        total = x.sum()
+        x.zero_()
+        state["step"] = state["step"] + 1
+        return total
+
+    x = torch.ones(8)
+    with wb.open_session("cpu", "torch") as session:
+        trace = session.capture(drain, x, {"step": torch.ones(1)}, verify=verify)
+        seen.clear()
+        wb.time_replays(trace, warmup=2, reps=3)
+        wb.compare_traces(trace, trace, reps=8)
+        assert set(seen) == {(8, 1)}
+        assert [trace.replay(2 * x, {"step": torch.ones(1)}), trace.replay()] == [16, 16]
+        several = session.capture(torch.Tensor.zero_, x, calls=3, verify=verify)
+        assert "written_input" in [warning.kind for warning in several.warnings]
+        assert not session.capture(torch.neg, x).writes_inputs
+    assert x.sum() == 8

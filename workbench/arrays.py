@@ -17,8 +17,7 @@ def to_numpy(x: Any) -> np.ndarray:
     """The values on the host. Floats that numpy lacks (bf16, fp8, block floats) become float32."""
     torch, ttnn = sys.modules.get("torch"), sys.modules.get("ttnn")
     if torch and isinstance(x, torch.Tensor):
-        x = x.detach().cpu()
-        return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
+        return _from_torch(x.detach())
     if ttnn and isinstance(x, ttnn.Tensor):
         x = x.cpu()
         if x.dtype in (ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b):
@@ -30,7 +29,19 @@ def to_numpy(x: Any) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
-def _children(tree: Any) -> dict[Any, Any] | None:
+def _from_torch(x: Any) -> np.ndarray:
+    if x.is_nested:
+        x = x.to_padded_tensor(0.0)
+    elif x.is_quantized:
+        x = x.dequantize()
+    x = x.to_dense().cpu()
+    if x.is_floating_point() and x.element_size() < 4:
+        x = x.float()
+    return x.numpy(force=True)
+
+
+def children(tree: Any) -> dict[Any, Any] | None:
+    """The members of a container, by key; None for anything else."""
     if is_tensor(tree):
         return None
     if isinstance(tree, Mapping):
@@ -42,10 +53,10 @@ def _children(tree: Any) -> dict[Any, Any] | None:
 
 def leaves(tree: Any, path: str = "") -> dict[str, Any]:
     """What nested tuples, lists, mappings and dataclasses hold, by path."""
-    children = _children(tree)
-    if children is None:
+    members = children(tree)
+    if members is None:
         return {path: tree}
-    return {at: leaf for key, child in children.items() for at, leaf in leaves(child, f"{path}[{key!r}]").items()}
+    return {at: leaf for key, child in members.items() for at, leaf in leaves(child, f"{path}[{key!r}]").items()}
 
 
 def tensors(tree: Any) -> list[Any]:
@@ -54,10 +65,15 @@ def tensors(tree: Any) -> list[Any]:
 
 def map_tensors(fn: Callable[[Any], Any], tree: Any) -> Any:
     """Apply `fn` to each tensor, in the order of `tensors`; other values pass through."""
-    children = _children(tree)
-    if children is None:
+    members = children(tree)
+    if members is None:
         return fn(tree) if is_tensor(tree) else tree
-    mapped = {key: map_tensors(fn, child) for key, child in children.items()}
+    mapped = {key: map_tensors(fn, child) for key, child in members.items()}
+    if isinstance(tree, dict) and type(tree) is not dict:  # a library's own, whose members may be attributes too
+        tree = copy.copy(tree)
+        for key, value in mapped.items():
+            tree[key] = value
+        return tree
     if isinstance(tree, Mapping):
         return mapped
     if isinstance(tree, list | tuple):

@@ -17,6 +17,7 @@ TILE = 32
 BLOCK = 16  # neighbours on the last axis that share an exponent (bfp) or a scale (nvfp4)
 FP8_MAX = 448.0
 FP4_MAX = 6.0
+INT8_MAX = 127
 
 # name: (bits a value, bytes shared by a block)
 STORAGE = {
@@ -25,6 +26,7 @@ STORAGE = {
     "fp16": (16, 0),
     "bf16": (16, 0),
     "fp8_e4m3": (8, 0),
+    "int8": (8, 0),
     "bfp8_b": (8, 1),
     "bfp4_b": (4, 1),
     "nvfp4": (4, 1),
@@ -68,7 +70,8 @@ def nbytes(shape: Sequence[int], dtype: str, tiled: bool = False) -> int:
 def round_to(array: ArrayLike, dtype: str) -> np.ndarray:
     """The float32 values that `array` has after a trip through the format. Blocks run along the last axis.
 
-    fp8_e4m3 and nvfp4 saturate and have no per-tensor scale here; `round_scaled` adds one.
+    fp8_e4m3 and nvfp4 saturate and have no per-tensor scale here; `round_scaled` adds one. int8 has a
+    scale for each row.
     """
     rounder = _ROUNDERS[canonical(dtype)]
     values = np.asarray(arrays.to_numpy(array), dtype=np.float32)
@@ -82,8 +85,8 @@ def round_to(array: ArrayLike, dtype: str) -> np.ndarray:
             out[piece] = rounder(rows[piece])
 
     # Pieces that stay in cache are several times faster than whole-array passes.
-    width = min(rows.shape[1], 512)
-    height = (1 << 17) // width
+    width = rows.shape[1] if rounder is _int8 else min(rows.shape[1], 512)
+    height = max((1 << 17) // width, 1)
     pieces = [
         (slice(i, i + height), slice(j, j + width))
         for i in range(0, rows.shape[0], height)
@@ -126,6 +129,12 @@ def _fp8(x: np.ndarray) -> np.ndarray:
     return np.copysign(size + carrier - carrier, x)
 
 
+def _int8(rows: np.ndarray) -> np.ndarray:
+    top = np.abs(rows).max(axis=-1, keepdims=True).astype(np.float64)
+    step = np.where(top == 0, 1, top / INT8_MAX)
+    return np.rint(rows / step) * step
+
+
 def _by_block(rounder: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
     rows, columns = x.shape
     if columns % BLOCK:
@@ -161,6 +170,7 @@ _ROUNDERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "fp16": partial(_cast, dtype=np.float16),
     "bf16": partial(_cast, dtype=ml_dtypes.bfloat16),
     "fp8_e4m3": _fp8,
+    "int8": _int8,
     "bfp8_b": partial(_by_block, partial(_block_float, bits=7)),
     "bfp4_b": partial(_by_block, partial(_block_float, bits=3)),
     "nvfp4": partial(_by_block, _nvfp4),

@@ -38,8 +38,14 @@ def verdict(ratio: float, low: float, high: float, min_effect: float) -> str:
     return "same" if 1 / (1 + min_effect) <= low and high <= 1 + min_effect else "ambiguous"
 
 
-def compare_traces(a: Trace, b: Trace, *, reps: int = 500, budget_s: float = 5, min_effect: float = 0.04) -> Comparison:
-    """Time up to `reps` pairs, each in random order. It stops early once the interval is narrow, or at `budget_s`."""
+def compare_traces(
+    a: Trace, b: Trace, *, reps: int = 500, budget_s: float = 5, min_effect: float = 0.04, settle: bool = False
+) -> Comparison:
+    """Time up to `reps` pairs, each in random order. It stops early once the interval is narrow, or at `budget_s`.
+
+    With `settle`, an untimed replay comes before each sample, so that neither is timed in the other's caches, or
+    beside the other framework's threads while they still spin.
+    """
     for trace in (a, b):
         if trace.session.device.mode != "real":
             raise WorkbenchError(f"{trace.session.device.name} gives no times to compare")
@@ -49,6 +55,8 @@ def compare_traces(a: Trace, b: Trace, *, reps: int = 500, budget_s: float = 5, 
     times: tuple[list[float], list[float]] = ([], [])
     for pairs in range(1, max(reps, MIN_PAIRS) + 1):
         for side in order.sample((0, 1), 2):
+            if settle:
+                timing.sample_ms((a, b)[side])
             times[side].append(timing.sample_ms((a, b)[side]))
         if pairs >= MIN_PAIRS and time.perf_counter() - start > budget_s:
             break

@@ -21,6 +21,8 @@ SLICE_FACTOR = 2.0  # more room for the worst row and channel: a maximum varies 
 NARROW, NARROW_FACTOR = 16, 1.4  # and for a tap of few channels, whose error is the luck of a few weights' rounding
 MIN_NOISE = 0.7  # limits follow the port's median ratio to the sound port, down to this
 MAX_ROOM = 1.5  # no limit grows by more, so an error of over three times a sound port's is always named
+NEAR_TIES = 5  # the share of integers that rounding may flip, in units of its relative error
+MOST_FLIPPED = 0.5
 
 
 def walk(graph: Graph, step: Step, forced: Taps | None = None) -> dict[str, Any]:
@@ -51,7 +53,8 @@ def localise(
     expected = {tap: check_close(sound[tap], exact[tap]) if tap in sound else Check(True) for tap in found}
     floors = floor if isinstance(floor, Mapping) else dict.fromkeys(found, floor)
     usual = {tap: max(check.rel_l2 or 0, floors[tap]) for tap, check in expected.items()}
-    ratios = [check.rel_l2 / usual[tap] for tap, check in found.items() if check.rel_l2 is not None]
+    floats = {tap: check for tap, check in found.items() if check.flipped is None}
+    ratios = [check.rel_l2 / usual[tap] for tap, check in floats.items() if check.rel_l2 is not None]
     noise = max(float(np.median(ratios or [1])), MIN_NOISE)
 
     rows = []
@@ -59,8 +62,11 @@ def localise(
         row = {"tap": tap} | (check_close(chained[tap], reference[tap]) if tap in chained else Check(False)).row()
         if tap not in found:
             row |= {"status": "skipped", "reason": "the port has no such tap"}
-        elif not np.isfinite(exact[tap]).all():
+        elif np.isnan(exact[tap]).any() or np.isinf(exact[tap]).all():
             row |= {"status": "skipped", "reason": "its inputs are not finite"}
+        elif tap not in floats:
+            reason = _flips(found[tap], expected[tap], floors[tap], factor)
+            row |= {"flipped": found[tap].flipped, "status": "wrong" if reason else "ok", "reason": reason}
         else:
             room = factor * min(noise * (NARROW_FACTOR if exact[tap].shape[-1] < NARROW else 1), MAX_ROOM)
             reason = _fault(found[tap], expected[tap], usual[tap], room)
@@ -88,6 +94,12 @@ def _fault(found: Check, expected: Check, usual: float, allowed: float) -> str |
         if worst > allowed * SLICE_FACTOR * normal:
             return f"its worst {part} has a local error of {worst:.3g}, {_times(worst / normal)} a sound port's"
     return None
+
+
+def _flips(found: Check, expected: Check, floor: float, factor: float) -> str | None:
+    """Integers, such as indices, change where rounding decides a near tie."""
+    allowed = min(factor * max(expected.flipped or 0, NEAR_TIES * floor), MOST_FLIPPED)
+    return found.reason if (found.flipped or 0) > allowed else None
 
 
 def _times(ratio: float) -> str:

@@ -1,30 +1,27 @@
 """Finding the user's own implementation, and saying which one it is."""
 
-import importlib
 import inspect
 import subprocess
-import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from workbench import files
+from workbench import imports
 from workbench.errors import WorkbenchError, one_line
 
 
 def load(spec: str) -> Callable[..., Any]:
-    """The factory that `package.module:factory` or `path/to/file.py:factory` names."""
+    """The factory that `package.module:factory` or `path/to/file.py:factory` names.
+
+    Two folders may hold files of the same names. Imports find those of the folder that was loaded from last.
+    """
     module, _, name = spec.strip().rpartition(":")
     if not module or not name.isidentifier():
         raise WorkbenchError(f"{spec!r} is not of the form package.module:factory")
-    folders = [Path.cwd(), files.project_root()]
-    if module.endswith(".py"):
-        path = Path(module).expanduser()
-        folders, module = [(folder / path).parent for folder in folders], path.stem
-    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
-    importlib.invalidate_caches()
     try:
-        return getattr(importlib.import_module(module), name)
+        if module.endswith(".py"):
+            return getattr(imports.from_file(Path(module).expanduser()), name)
+        return getattr(imports.from_name(module), name)
     except Exception as error:
         raise WorkbenchError(f"cannot load {spec}: {one_line(error)}") from error
 

@@ -88,16 +88,17 @@ class Timing:
     def _repr_html_(self) -> str:
         from workbench import display
 
-        figures = display.html_table([{k: v for k, v in self.row().items() if k != "warnings"}])
+        hidden = ["warnings", *(f"p{q}_ms" for q in (90, 95) if len(self.samples_ms) < samples_needed(q))]
+        figures = display.html_table([{k: v for k, v in self.row().items() if k not in hidden}])
         return figures + "".join(display.Caution(f"Warning: {text}.")._repr_html_() for text in self.warnings)
 
     def __repr__(self) -> str:
         if not self.ci_ms:
             return "not timed: the device is not real"
-        return (
-            f"median {self.median_ms:.4g} ms ({self.ci_ms[0]:.4g} to {self.ci_ms[1]:.4g}), p90 {self.p90_ms:.4g}, "
-            f"min {self.min_ms:.4g}; {len(self.samples_ms)} samples on the host clock"
-        )
+        text = f"median {self.median_ms:.4g} ms ({self.ci_ms[0]:.4g} to {self.ci_ms[1]:.4g}), "
+        if len(self.samples_ms) >= samples_needed(90):
+            text += f"p90 {self.p90_ms:.4g}, "
+        return text + f"min {self.min_ms:.4g}; {wording.plural(len(self.samples_ms), 'sample')} on the host clock"
 
 
 def time_replays(
@@ -136,6 +137,7 @@ def time_replays(
     warmed = 0
     while warmed < warmup and (not warmed or time.perf_counter() - start < budget / 4):
         for stage in stages:
+            stage.restore()
             stage.launch()
         trace.wait()
         warmed += 1
@@ -143,9 +145,7 @@ def time_replays(
     counters = session.throttle_counters()
     samples: list[float] = []
     while len(samples) < reps:
-        if cold:
-            trace.evict()
-        samples.append(sample_ms(trace))
+        samples.append(sample_ms(trace, cold))
         if len(samples) >= MIN_SAMPLES and time.perf_counter() - start + samples[-1] * trace.calls / 1e3 > budget:
             break
     causes = [cause for cause, count in session.throttle_counters().items() if count > counters.get(cause, count)]
@@ -153,7 +153,8 @@ def time_replays(
     warnings = [*trace.warnings, *sample_warnings(samples, percentile)]
     if len(samples) < reps or warmed < warmup:
         text = (
-            f"budget_s={budget:g} cut the timing to {warmed} of {warmup} warm-ups and {len(samples)} of {reps} samples"
+            f"the time limit of {budget:g} s cut the timing to {warmed} of {warmup} warm-ups "
+            f"and {len(samples)} of {reps} samples"
         )
         warnings.append(RunWarning("budget", text))
     if causes:
@@ -164,7 +165,9 @@ def time_replays(
         warnings.append(RunWarning("observed", f"timed under {observers}: do not compare this time with others"))
     cache_bytes = None if cold else session.device.facts.get("cache_bytes")
     warnings += floor_warnings(samples, floor_ms, working_set_bytes, cache_bytes)
-    device_samples = trace.device_samples_ms(len(samples), cold)
+    device_samples = []
+    if not trace.writes_inputs:  # the device's clock runs over launches with no restoring between them
+        device_samples = trace.device_samples_ms(len(samples), cold)
     trace.ballast = None
     return Timing(
         samples_ms=samples,
@@ -189,7 +192,10 @@ def require_sound(trace: Trace) -> None:
     trace.prepare()
 
 
-def sample_ms(trace: Trace) -> float:
+def sample_ms(trace: Trace, cold: bool = False) -> float:
+    trace.restore()
+    if cold:
+        trace.evict()
     start = time.perf_counter()
     trace.launch()
     trace.wait()

@@ -1,12 +1,13 @@
 """Captured work that can be replayed. The base class is the plain call; a back end subclasses it to record a graph."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from workbench import arrays
+from workbench import arrays, masks
 from workbench.accuracy import Check, check_close
 from workbench.errors import RunWarning, WorkbenchError
 from workbench.hardware import Device
@@ -50,24 +51,63 @@ class Trace:
         self.check: Check | None = None  # a replay on a second input against eager
         self.warnings: list[str] = []
         self.ballast: Any = None  # what `evict` reads
+        self.writes_inputs = False
+        self._held = _containers(self.inputs)  # the input buffers, in containers that the function never sees
+        self._loaded: list[np.ndarray] = []  # their values before any call, where the function writes to them
 
     def build(self, inputs: Sequence[Any], second: Sequence[Any] | None, verify: bool) -> None:
-        start = time.perf_counter()
-        self.outputs = self.eager(self.inputs)
-        self.wait()
-        self.first_call_ms = (time.perf_counter() - start) * 1e3
+        with self._watching_inputs():
+            start = time.perf_counter()
+            self.outputs = self.eager(self.inputs)
+            self.wait()
+            self.first_call_ms = (time.perf_counter() - start) * 1e3
         if not verify or self.session.device.mode == "mock":  # the mock computes only zeros
             if not verify:
                 self.warnings.append(RunWarning("unverified", "the replay was not compared with eager (verify=False)"))
+            self.restore()
             self.record()
             return
 
         # Capture on the other input and replay on the caller's: staleness shows, and `outputs` end as the caller's.
-        expected, self.outputs = _host_copies(self.outputs), None
+        expected = _host_copies(self.outputs)
+        self.outputs = None
         self.load(_vary(inputs) if second is None else second)
-        stale = _host_copies(self.eager(self.inputs))
+        with self._watching_inputs():
+            stale = _host_copies(self.eager(self.inputs))
+        self.restore()
         self.record()
         self.check = self._compare(_host_copies(self.replay(*inputs)), expected, stale)
+
+    @contextlib.contextmanager
+    def _watching_inputs(self) -> Iterator[None]:
+        """Around a call: note whether it changes its inputs, be it their values or what their containers hold."""
+        if self.writes_inputs or self.session.device.mode == "mock":
+            yield
+            return
+        before = _host_copies(self._held)
+        yield
+        same_values = all(map(_same, before, map(arrays.to_numpy, arrays.tensors(self._held))))
+        if same_values and _identities(self.inputs) == _identities(self._held):
+            return
+        self.writes_inputs = True
+        self._loaded = before
+        if self.calls > 1:
+            text = (
+                f"the function writes to its input, so all but the first of its {self.calls} calls "
+                "run on what the one before left; capture it with calls=1"
+            )
+            self.warnings.append(RunWarning("written_input", text))
+
+    def restore(self) -> None:
+        """Undo what the function wrote to its inputs, outside any timed span, so that each replay does equal work."""
+        if self.writes_inputs:
+            self._write(self._loaded)
+            self.session.synchronize(self.inputs)
+
+    def _write(self, tensors: Sequence[Any]) -> None:
+        source = iter(tensors)
+        self._held = arrays.map_tensors(lambda buffer: self.session.write(buffer, next(source)), self._held)
+        self.inputs = _containers(self._held)
 
     def _compare(self, replayed: list[np.ndarray], expected: list[np.ndarray], stale: list[np.ndarray]) -> Check:
         if all(map(_same, stale, expected)):
@@ -95,14 +135,17 @@ class Trace:
                 raise WorkbenchError(
                     f"shapes and constants are fixed: {held} was captured as inputs{path}, not {given}"
                 )
-        source = (new[path] for path, leaf in arrays.leaves(self.inputs).items() if arrays.is_tensor(leaf))
-        self.inputs = arrays.map_tensors(lambda buffer: self.session.write(buffer, next(source)), self.inputs)
+        self._write([new[path] for path, leaf in arrays.leaves(self._held).items() if arrays.is_tensor(leaf)])
+        if self.writes_inputs:
+            self._loaded = _host_copies(self._held)
 
     def replay(self, *inputs: Any) -> Any:
         """Run once, on new inputs if any are given, and wait for the result."""
         self.prepare()
         if inputs:
             self.load(inputs)
+        else:
+            self.restore()
         self.launch()
         self.wait()
         return arrays.map_tensors(self.keep, self.outputs)
@@ -148,6 +191,8 @@ class Trace:
     def release(self) -> None:
         self.released = True
         self.inputs = ()
+        self._held = ()
+        self._loaded = []
         self.outputs = None
         self.fn = lambda *_: None
 
@@ -164,8 +209,17 @@ def _host_copies(tree: Any) -> list[np.ndarray]:
     return [np.array(arrays.to_numpy(x)) for x in arrays.tensors(tree)]
 
 
+def _containers(tree: Any) -> Any:
+    """The same tensors, in new containers."""
+    return arrays.map_tensors(lambda x: x, tree)
+
+
+def _identities(tree: Any) -> dict[str, int]:
+    return {path: id(leaf) for path, leaf in arrays.leaves(tree).items()}
+
+
 def _same(a: np.ndarray, b: np.ndarray) -> bool:
-    return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+    return np.array_equal(a, b, equal_nan=a.dtype.kind in "fc")
 
 
 def _is_float(x: Any) -> bool:
@@ -188,6 +242,7 @@ def _vary(inputs: Sequence[Any]) -> Sequence[Any]:
             return tensor if has_floats or not tuple(tensor.shape) else np.roll(arrays.to_numpy(tensor), 1)
         x = arrays.to_numpy(tensor)
         factor = 0.5 + 0.5 * rng.random(x.shape, np.float32)
-        return np.asarray(x * factor if x.any() else factor, x.dtype)
+        varied = np.where(np.abs(x) >= masks.ENDLESS, x, x * factor)
+        return np.asarray(varied if x.any() else factor, x.dtype)
 
     return arrays.map_tensors(vary, tuple(inputs))
