@@ -72,6 +72,28 @@ def test_the_ops_csv_gives_the_last_matching_replay(tmp_path, saved):
     path = write_ops(tmp_path / "ops.csv", 2, *saved)
     view = breakdown.of_ops_csv(path, "it", COSTS, lambda cost: cost.name, roofline.card("p150"))
     assert microseconds(view.classes) == {"norm": 5, "up": 20, "down": 20, breakdown.GAPS: 2}
+    assert view.warnings == []
+
+
+def test_a_corrupt_row_is_left_out_and_named(tmp_path):
+    path = write_ops(tmp_path / "ops.csv", 2)
+    path.write_text(path.read_text().replace("5000", "fast"))
+    view = breakdown.of_ops_csv(path, "it", COSTS, lambda cost: cost.name, roofline.card("p150"))
+    assert microseconds(view.classes) == {"up": 20, "down": 20, breakdown.GAPS: 1}
+    assert [(warning.kind, "line 8" in warning) for warning in view.warnings] == [("left_out", True)]
+
+
+@pytest.mark.parametrize(("count", "why"), [(2, "it has 42 matmuls"), (42, "has a matrix of 128 x 256")])
+def test_another_models_file_is_named_and_keeps_its_own_floors(shared, count, why):
+    costs = [OpCost("linear", "bf16", 10, {"w": 10**9}, dims=(64, 1536, 1536), name="w")] * count
+    path = shared / "samples/profiles/bh_p100_dlv3.csv"
+    view = breakdown.of_ops_csv(path, "the denoise", costs, lambda cost: cost.name, roofline.card("p100"))
+    assert (view.warnings[0].kind, why in view.warnings[0]) == ("other_model", True)
+    assert "which is not the denoise" in view.advice()
+    (conv,) = [row for row in view.classes if row["op_class"] == "convolution"]
+    assert (conv["kernels"], conv["ms"]) == (46, pytest.approx(2.58, abs=0.005))
+    assert 0 < conv["floor_ms"] < conv["ms"]
+    assert "fuse" not in conv["change"]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +101,6 @@ def test_the_ops_csv_gives_the_last_matching_replay(tmp_path, saved):
     [
         (lambda text: "", "p150", "has no OP CODE"),
         (lambda text: text.splitlines()[0], "p150", "no device times"),
-        (lambda text: text.replace("5000", "fast"), "p150", "row 5"),
         (str, "n150", "is a blackhole card's"),
         (str, "h100", "not NVIDIA H100"),
     ],

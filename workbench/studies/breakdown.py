@@ -8,8 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench import display, plots, roofline
-from workbench.errors import one_line
+from workbench import display, formats, plots, roofline
+from workbench.errors import RunWarning, one_line
+from workbench.studies import tt_ops_csv, tt_profile
+from workbench.studies.tt_profile import costs as profile_costs
+from workbench.studies.tt_profile import parts
 from workbench.trace import Trace
 from workbench.work import OpCost, Work
 
@@ -46,6 +49,7 @@ class Breakdown:
     subject: str
     source: str
     classes: list[dict[str, Any]]
+    warnings: list[RunWarning] = dataclasses.field(default_factory=list)  # for `run.warn`
 
     def table(self) -> display.Table:
         return display.table(self.classes, "op_class", "kernels", "ms", "floor_ms", "gain_ms")
@@ -54,7 +58,7 @@ class Breakdown:
         total = sum(row["ms"] for row in self.classes)
         gains = collections.defaultdict(list)  # by the change that would bring them
         for i, row in enumerate(self.classes[:3], 1):
-            if (ms := row["gain_ms"]) > 0:
+            if ms := row["gain_ms"]:
                 gains[row["change"]].append(
                     f"({i}) {row['op_class']}, up to {display.number(ms)} ms ({ms / total:.0%})"
                 )
@@ -67,7 +71,7 @@ class Breakdown:
         fig, ax = plots.figure(height=1.5 + 0.32 * len(self.classes))
         colours = [plots.ORANGE if row["op_class"] == GAPS else plots.BLUE for row in self.classes]
         plots.bars(ax, {row["op_class"]: row["ms"] for row in self.classes}, f"ms under {self.source}", colours)
-        floors = [row["floor_ms"] for row in self.classes]
+        floors = [row["floor_ms"] or 0 for row in self.classes]
         ax.barh(range(len(floors)), floors, 0.22, color="black", label="predicted floor")
         ax.set_title("Where the time goes, with the most to gain first")
         fig.legend(loc="outside lower center")
@@ -79,7 +83,11 @@ def kind_of(name: str) -> str:
 
 
 def split(
-    spans: Sequence[Span], costs: Sequence[OpCost], matrix_class: Callable[[OpCost], str], roof: roofline.Ceilings
+    spans: Sequence[Span],
+    costs: Sequence[OpCost],
+    matrix_class: Callable[[OpCost], str],
+    roof: roofline.Ceilings,
+    kind_of: Callable[[str], str] = kind_of,
 ) -> list[dict[str, Any]]:
     """The nth matrix kernel is the byte model's nth product. Where their numbers differ, all matrices are one class.
 
@@ -98,15 +106,25 @@ def split(
         kernels[name] += 1
         clock = max(clock, end)
 
-    rows: list[dict[str, Any]] = []
+    rows = []
     for name, time in us.items():
         own = [cost for cost in costs if (label(cost) if cost.op == "linear" else cost.op) == name]
         floor = Work(own).floor(roof)
-        rows.append(
-            {"op_class": name, "kernels": kernels[name], "ms": time / 1e3, "floor_ms": floor.ms}
-            | {"gain_ms": max(time / 1e3 - floor.ms, 0.0), "change": ADVICE.get(name, ADVICE[floor.binds])}
-        )
-    return sorted(rows, key=lambda row: -row["gain_ms"])
+        change = ADVICE.get(name) or tt_profile.ADVICE.get(name) or ADVICE[floor.binds]
+        if name == profile_costs.OTHER:
+            rows.append(_class_row(name, kernels[name], time / 1e3, None, None))
+        else:
+            rows.append(_class_row(name, kernels[name], time / 1e3, floor.ms, change))
+    return _most_to_gain_first(rows)
+
+
+def _class_row(name: str, kernels: int, ms: float, floor_ms: float | None, change: str | None) -> dict[str, Any]:
+    gain_ms = None if floor_ms is None else max(ms - floor_ms, 0.0)
+    return {"op_class": name, "kernels": kernels, "ms": ms, "floor_ms": floor_ms, "gain_ms": gain_ms, "change": change}
+
+
+def _most_to_gain_first(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return sorted(rows, key=lambda row: -(row["gain_ms"] or 0))
 
 
 def of_trace(
@@ -129,20 +147,59 @@ def of_trace(
 def of_ops_csv(
     path: Path, subject: str, costs: Sequence[OpCost], label: Callable[[OpCost], str], card: roofline.Card
 ) -> Breakdown:
-    """The last replay that has as many matmuls as `costs`, or else the one whose number is nearest."""
-    from workbench.studies import tt_ops_csv
+    """The last part of the file whose matmuls are those of `costs`, split by the model's classes.
 
-    wanted = sum(cost.op == "linear" for cost in costs)
+    A file with no such part is another model's. It is shown by its own classes and floors, with a warning.
+    """
+    profile = tt_ops_csv.read(path)
+    profile.require_card(card)
+    products = [cost for cost in costs if cost.op == "linear"]
+    candidates = list(reversed(parts.alternatives(profile)))
+    for part in candidates:
+        if not _difference(part, products):
+            classes = split(tt_ops_csv.spans(part.ops), costs, label, card.ceilings(), _kind_of_op)
+            return Breakdown(f"{subject} on {card.name}", tt_profile.SOURCE, classes, part.warnings)
 
-    def distance(spans: list[Span]) -> float:
-        found = sum(kind_of(name) == MATRICES for name, *_ in spans)
-        return abs(found - wanted) if found else math.inf
+    part = min(candidates, key=lambda part: abs(len(_matmuls(part)) - len(products)))
+    doubt = (
+        f"{path.name} is not a profile of {subject} as it is counted here: {_difference(part, products)}. "
+        "Its ops are shown against their own floors; workbench run tt_profile has each of them"
+    )
+    rows = tt_profile.rows(part, card)
+    classes = [_class_row(GAPS, 0, sum(row["gap_us"] for row in rows) / 1e3, 0.0, ADVICE[GAPS])]
+    for own in tt_profile.by_class(rows):
+        summed = _class_row(own["op_class"], own["ops"], own["device_ms"], own["floor_ms"], own["advice"])
+        classes.append(summed | {"gain_ms": own["gain_ms"]})
+    warnings = [RunWarning("other_model", doubt), *part.warnings, *tt_profile.doubts(rows)]
+    shown = f"{path.name} ({part.description}), which is not {subject},"
+    return Breakdown(shown, tt_profile.SOURCE, _most_to_gain_first(classes), warnings)
 
-    spans = min(reversed(tt_ops_csv.replays(path, card)), key=distance)
-    subject = f"{subject} on {card.name}"
-    if distance(spans):
-        subject = f"the file's nearest replay, which does not have the {wanted} matmuls of {subject},"
-    return Breakdown(subject, "Tenstorrent's profiler", split(spans, costs, label, card.ceilings()))
+
+def _kind_of_op(code: str) -> str:
+    op_class = profile_costs.class_of(code)
+    return MATRICES if op_class == "matmul" else op_class
+
+
+def _matmuls(part: parts.Part) -> list[tt_ops_csv.Op]:
+    return [op for op in part.ops if _kind_of_op(op.program.code) == MATRICES]
+
+
+def _difference(part: parts.Part, products: Sequence[OpCost]) -> str | None:
+    """Why `part` is not the model that has these products. A port may pad a matrix, but not to twice its size."""
+    matmuls = _matmuls(part)
+    if len(matmuls) != len(products):
+        return f"it has {len(matmuls)} matmuls, and the model has {len(products)}"
+    for op, product in zip(matmuls, products, strict=True):
+        found = profile_costs.cost_of(op.program)
+        if found is None or not product.dims:
+            continue
+        theirs, ours = (math.prod(map(formats.round_up, cost.dims[1:])) for cost in (found, product))
+        if not ours / 2 <= theirs <= ours * 2:
+            return (
+                f"the matmul on line {op.line} has a matrix of {found.dims[1]} x {found.dims[2]}, "
+                f"and the model's has one of {product.dims[1]} x {product.dims[2]}"
+            )
+    return None
 
 
 def show(view: Breakdown | str | None) -> display.Note | None:
