@@ -22,7 +22,7 @@ class Shape:
 
 
 def count(module: Any, *inputs: Any, **named_inputs: Any) -> Work:
-    """The work of one call of a torch module, which is left as it is."""
+    """The work of one call of a torch module or function, which is left as it is."""
     return require("workbench.devices.torch_count", "torch").count(module, *inputs, **named_inputs)
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import inspect
+import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,6 +21,13 @@ BACKENDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "jax": ("workbench.devices.jax_session:JaxSession", ("cuda", "cpu")),
     "ttnn": ("workbench.devices.ttnn_session:TtnnSession", ("tt",)),
     "onnxruntime": ("workbench.devices.ort_session:OrtSession", ("cuda", "cpu")),
+}
+# framework: the module whose `count_on(session, fn, inputs)` gives a `Work`
+COUNTERS = {
+    "torch": "workbench.devices.torch_count",
+    "jax": "workbench.devices.jax_count",
+    "ttnn": "workbench.devices.ttnn_count",
+    "onnxruntime": "workbench.devices.ort_count",
 }
 TT_OPTIONS = ("target", "trace_region_mb", "l1_small_size")
 
@@ -63,6 +71,14 @@ class Session:
         self.traces.add(trace)
         trace.build(inputs, second, verify)
         return trace
+
+    def count(self, fn: Callable[..., Any] | str | os.PathLike[str] | bytes, *inputs: Any) -> Work:
+        """The ops, FLOPs and bytes of `fn(*inputs)`. It takes what `capture` takes, and leaves it as it is."""
+        if self.closed:
+            raise WorkbenchError(f"this session is closed: {self.advice}")
+        if self.framework not in COUNTERS:
+            raise WorkbenchError(f"a {self.framework} session cannot count: give its class a method count(fn, *inputs)")
+        return require(COUNTERS[self.framework], self.framework).count_on(self, fn, inputs)
 
     def ceilings(self, dtypes: Sequence[str] = ("float32", "bf16")) -> roofline.Ceilings | None:
         """Read bandwidth and matmul rates, measured here and cached. None where nothing can be timed."""

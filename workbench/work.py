@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Self
 
 from workbench import roofline, wording
+from workbench.errors import RunWarning
 from workbench.ops import Plan
 from workbench.roofline import Ceilings, Floor
 
@@ -57,9 +58,10 @@ class Work:
     uncounted: list[str] = dataclasses.field(default_factory=list)  # ops with no rule, so that FLOPs may be missing
     plan: Plan = dataclasses.field(default_factory=dict)  # how each weight lies on the device, where that is known
     parameter_bytes: int | None = None  # every weight that is held, read or not
-    ran: bool = False  # shapes were not enough, so the code was run
+    ran: bool = False  # shapes were not enough, so the code was run, in whole or in part
     peak_l1_bytes: int | None = None  # Tenstorrent: the most on-chip memory that one core holds
     stages: Mapping[str, "Work"] = dataclasses.field(default_factory=dict)
+    l1_limit_bytes: int | None = None  # and the most that a core can hold
 
     @classmethod
     def in_stages(cls, stages: Mapping[str, "Work"]) -> Self:
@@ -84,6 +86,18 @@ class Work:
             values = (cost.name, cost.op, cost.group, cost.dtype, cost.flops, cost.weight_bytes, cost.activation_bytes)
             rows.append(dict(zip(COLUMNS, values, strict=True)) | dict(cost.details))
         return Table(rows) if rows else Table(columns=COLUMNS)
+
+    @property
+    def warnings(self) -> list[RunWarning]:
+        """What the count leaves out, and what will not fit."""
+        found = []
+        if self.uncounted:
+            text = f"the FLOPs of {wording.some(self.uncounted)} were not counted, so the floor may be too low"
+            found.append(RunWarning("loose_floor", text))
+        if self.peak_l1_bytes and self.l1_limit_bytes and self.peak_l1_bytes > self.l1_limit_bytes:
+            text = f"a core would need {self.peak_l1_bytes:,} bytes of L1, and has {self.l1_limit_bytes:,}"
+            found.append(RunWarning("l1_overflow", text))
+        return found
 
     @property
     def total_bytes(self) -> int:
@@ -139,8 +153,7 @@ class Work:
         if isinstance(ceilings, str):
             ceilings = roofline.card(ceilings).ceilings()
         notes = ceilings.substitutions(self.flops_by_dtype)
-        if self.uncounted:
-            notes.append(f"the FLOPs of {wording.some(self.uncounted)} were not counted, so the floor may be too low")
+        notes += [warning for warning in self.warnings if warning.kind == "loose_floor"]
         floor = Floor(
             memory_ms=ceilings.memory_ms(self.floor_bytes),
             compute_ms=sum(cost.compute_ms(ceilings) for cost in self.costs),
@@ -164,6 +177,10 @@ class Work:
             f"{wording.size(self.total_bytes)} of weights read, {wording.size(self.input_bytes)} in "
             f"and {wording.size(self.output_bytes)} out"
         )
+        if self.peak_l1_bytes is not None:
+            text += f"; a core's L1 peaks at {wording.size(self.peak_l1_bytes)}"
+        if self.l1_limit_bytes:
+            text += f" of {wording.size(self.l1_limit_bytes)}"
         if self.uncounted:
             text += f"; not counted: {wording.some(self.uncounted)}"
         return text

@@ -1,127 +1,407 @@
-"""Bytes and FLOPs of any torch module, from a pass over shapes on the meta device."""
+"""The work of any torch module or function, from the ops that one call dispatches.
 
+The first attempt computes only constants and integers, and passes shapes through all else. If the code needs a value
+that this leaves out, it is run in full. Either way, whatever the call wrote or stored is undone.
+"""
+
+import contextlib
 import copy
-import itertools
+import functools
+import logging
 import math
-from collections.abc import Mapping
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.modules import module as hooks
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench import formats
-from workbench.errors import WorkbenchError
+from workbench import arrays, formats
+from workbench.devices import reach, torch_rules
+from workbench.devices.reads import Reads, Traffic, View
+from workbench.devices.torch_rules import tensors
+from workbench.errors import WorkbenchError, one_line
+from workbench.session import Session
 from workbench.work import OpCost, Work
 
-aten = torch.ops.aten
-
-
 Count = Work
-LOOKUPS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
+Things = list[tuple[str, object]]
+
+LARGEST_LITERAL = 64  # values; a larger tensor that is made from a list or an array is a weight
+FREE = ("_unsafe_view", "sym_size", "sym_stride", "sym_numel", "is_same_size", "_nested_tensor_size")
+BLANK = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+OUTSIDE = "a kernel outside torch"
+NAMES = {"qint8": "int8", "quint8": "int8", "uint8": "int8", "quint4x2": "int4"}
+
+
+class NeedsValues(Exception):
+    """Shapes are not enough."""
+
+
+def count(module: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> Work:
+    """Count one call of a module or a function, which is left as it is."""
+    if not callable(module):
+        raise WorkbenchError(f"cannot count a {type(module).__name__}: give a torch module or a function")
+    held = reach.walk(module)
+    if any(torch.nn.parameter.is_lazy(thing) for _, thing in held):
+        module = copy.deepcopy(module)
+        with torch.no_grad(), torch.random.fork_rng([]):
+            module(*inputs, **named_inputs)
+        held = reach.walk(module)
+    inputs, named_inputs = _beside_weights(held, (inputs, named_inputs))
+    with contextlib.suppress(Exception):  # a fault of the code's own is raised again below
+        return _count(module, inputs, named_inputs, held, real=False)
+    try:
+        return _count(module, inputs, named_inputs, held, real=True)
+    except Exception as error:
+        raise WorkbenchError(
+            f"cannot count {reach.title(module)}, since calling it fails: {one_line(error)}"
+        ) from error
+
+
+def count_on(session: Session, fn: Callable[..., Any], inputs: Sequence[Any]) -> Work:
+    return count(fn, *arrays.map_tensors(session.upload, tuple(inputs)))
+
+
+def _beside_weights(held: Things, inputs: Any) -> Any:
+    """A module on a GPU may be counted with inputs that are still on the host."""
+    devices = {thing.device for _, thing in held if isinstance(thing, torch.nn.Parameter)}
+    if len(devices) != 1 or (device := devices.pop()).type in ("cpu", "meta"):
+        return inputs
+    return pytree.tree_map_only(torch.Tensor, lambda x: x.to(device) if x.is_floating_point() else x, inputs)
+
+
+def _count(fn: Callable[..., Any], inputs: Any, named_inputs: Any, held: Things, real: bool) -> Work:
+    given = reach.walk((inputs, named_inputs))
+    ops = _Ops(reach.title(fn), held, given, real)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(reach.left_as_found(held + given))
+        stack.enter_context(_plain_and_quiet())
+        stack.callback(ops.undo_writes)
+        stack.callback(hooks.register_module_forward_pre_hook(ops.enter).remove)
+        stack.callback(hooks.register_module_forward_hook(ops.leave, always_call=True).remove)
+        with ops:
+            outputs = fn(*inputs, **named_inputs)
+        results = [x for x in _plain_tensors(reach.walk(outputs)) if _memory(x) in ops.made]
+        ops.note_blanks(results)
+    weights = {(_key(x), x.storage_offset() if _is_strided(x) else 0): _nbytes(x) for x in _plain_tensors(held)}
+    packed = [thing for _, thing in held if isinstance(thing, torch.ScriptObject)]
+    return Work(
+        ops.costs,
+        input_bytes=ops.reads.input_bytes,
+        output_bytes=sum(map(_nbytes, results)),
+        uncounted=list(dict.fromkeys(ops.uncounted)),
+        parameter_bytes=sum(weights.values()) + sum(map(_packed_bytes, torch_rules.unpack(packed))) + ops.unnamed_bytes,
+        ran=real or ops.branched,
+    )
+
+
+@contextlib.contextmanager
+def _plain_and_quiet() -> Iterator[None]:
+    """Compiled code runs op by op, and no random number is used up."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    fake_log = logging.getLogger(FakeTensor.__module__)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.callback(setattr, fake_log, "disabled", fake_log.disabled)
+        fake_log.disabled = True
+        yield
 
 
 class _Ops(TorchDispatchMode):
-    """An `OpCost` for each op. A weight is charged to the first that reads it; to later ones it is an activation."""
+    """An `OpCost` for each op. A weight is any tensor that is no input, and that the call did not make."""
 
-    def __init__(self, weights: Mapping[str, torch.Tensor], counter: FlopCounterMode) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, title: str, held: Things, given: Things, real: bool) -> None:
         super().__init__()
-        self.counter = counter
-        self.names = {id(tensor): name for name, tensor in weights.items()}
-        self.unread = {name: tensor.nbytes for name, tensor in weights.items()}
-        self.views: list[torch.Tensor] = []  # kept alive, so that their ids stay theirs
+        self.title = title
+        self.shapes_only = None if real else FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.modules = {id(thing): path for path, thing in held if isinstance(thing, torch.nn.Module)}
+        self.inside: list[str] = []
+        self.names: dict[Hashable, list[tuple[int, str]]] = {}  # by memory: each weight's offset in it, and its path
+        for path, thing in held:
+            if isinstance(thing, torch.ScriptObject) or _is_plain(thing):
+                self.names.setdefault(_key(thing), []).append((_offset(thing), path))
+        self.inputs = {_key(x) for x in _plain_tensors(given)} - self.names.keys()
+        self.unnamed: list[object] = []  # kept alive, so that their addresses stay theirs
+        self.unnamed_bytes = 0
+        self.made = WeakIdKeyDictionary()
+        self.blank = WeakIdKeyDictionary()  # allocated, and written by no op
+        self.stale = WeakIdKeyDictionary()  # would have been written, had values been computed
+        self.saved: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
+        self.branched = False
+        self.reads = Reads()
         self.costs: list[OpCost] = []
+        self.uncounted: list[str] = []
+
+    def enter(self, module: torch.nn.Module, _: object) -> None:
+        self.inside.append(self.modules.get(id(module), self.inside[-1] if self.inside else ""))
+
+    def leave(self, *_: object) -> None:
+        del self.inside[-1:]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        flops_before = self.counter.get_total_flops()
-        result = op(*args, **(kwargs or {}))
-        operands = _tensors((args, kwargs))
-        results = _tensors(result)
-        if op.is_view or op is aten._unsafe_view.default:
-            if name := self.names.get(id(operands[0])):
-                self.views += results
-                self.names |= {id(view): name for view in results}
-            return result
+        kwargs = kwargs or {}
+        operands = tensors((args, kwargs))
+        if any(map(is_traceable_wrapper_subclass, operands)):
+            return NotImplemented  # the subclass turns it into ops on the plain tensors that it stores
+        name = op.__name__.partition(".")[0]
+        if getattr(op, "namespace", "") in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        if name == "cond":
+            with self:
+                return (args[1] if args[0] else args[2])(*args[3])
+        if _is_composite(op) and all(map(_is_strided, operands)):  # only inference mode leaves these whole
+            with self:
+                return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        self.branched |= name in ("_local_scalar_dense", "equal")
+        if name == "lift_fresh" and args[0].numel() <= LARGEST_LITERAL:
+            self.made[_memory(args[0])] = True
+        if name in FREE or getattr(op, "is_view", False) or torch.Tag.inplace_view in getattr(op, "tags", ()):
+            return self.view_op(op, args, kwargs, operands)
 
-        weights: dict[str, int] = {}
-        moved = sum(tensor.nbytes for tensor in results)
-        for tensor in operands:
-            read = result.nbytes if op in LOOKUPS and tensor is args[0] else tensor.nbytes
-            moved += read
-            if name := self.names.get(id(tensor)):
-                first_read = min(read, self.unread[name])
-                self.unread[name] -= first_read
-                weights[name] = weights.get(name, 0) + first_read
-        floats = [tensor for tensor in operands + results if tensor.is_floating_point()]
-        self.costs.append(
-            OpCost(
-                op=op.overloadpacket.__name__,
-                dtype=_format(floats[0].dtype) if floats else "float32",
-                flops=self.counter.get_total_flops() - flops_before,
-                weights=weights,
-                activation_bytes=moved - sum(weights.values()),
-                name=next(iter(weights), "").rpartition(".")[0],
-            )
-        )
+        written = _written(op, name, args, kwargs)
+        result = self.call(op, name, args, kwargs, operands, written)
+        for tensor in tensors(result):
+            if all(tensor is not operand for operand in operands + written):
+                self.made[_memory(tensor)] = True
+        for tensor in written:
+            self.blank.pop(_memory(tensor), None)
+        if name in BLANK:
+            self.blank[_memory(result)] = True
+        else:
+            self.record(op, name, args, kwargs, result)
         return result
 
+    def view_op(self, op: Any, args: Any, kwargs: Any, operands: list[torch.Tensor]) -> Any:
+        for tensor in _written(op, "", args, kwargs):
+            self.save(tensor)
+        result = op(*args, **kwargs)
+        if operands and _memory(operands[0]) in self.made:
+            self.made.update({_memory(view): True for view in tensors(result)})
+        return result
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    def call(
+        self, op: Any, name: str, args: Any, kwargs: Any, operands: list[torch.Tensor], written: list[torch.Tensor]
+    ) -> Any:
+        if self.shapes_only is None or (name not in torch_rules.RULES and all(map(self.is_cheap, operands))):
+            for tensor in written:
+                self.save(tensor)
+            return op(*args, **kwargs)
+        self.stale.update({_memory(tensor): True for tensor in written})
+        if any(tensor.is_meta for tensor in operands):
+            args, kwargs = pytree.tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+            return op(*args, **kwargs)
+        with self.shapes_only:
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self.without_values, (args, kwargs))
+            return op(*args, **kwargs)
+
+    def without_values(self, x: torch.Tensor) -> torch.Tensor:
+        if isinstance(x, FakeTensor):
+            return x
+        if not _is_strided(x) or x.is_quantized:
+            raise NeedsValues
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+    def has_values(self, x: torch.Tensor) -> bool:
+        return not (isinstance(x, FakeTensor) or x.is_meta or _memory(x) in self.stale)
+
+    def is_cheap(self, x: torch.Tensor) -> bool:
+        """Constants, indices and masks are computed, since lookups and branches depend on them."""
+        return self.has_values(x) and (_memory(x) in self.made or x.dtype in (torch.int64, torch.int32, torch.bool))
+
+    def save(self, x: torch.Tensor) -> None:
+        if _memory(x) not in self.made and id(x) not in self.saved and self.has_values(x):
+            self.saved[id(x)] = (x, x.detach(), x.clone())
+
+    def undo_writes(self) -> None:
+        for tensor, layout, values in reversed(self.saved.values()):
+            with torch.inference_mode(tensor.is_inference()):
+                layout.data.copy_(values)
+                if (tensor.shape, tensor.stride()) != (layout.shape, layout.stride()):
+                    tensor.data = layout
+
+    def note_blanks(self, read: list[torch.Tensor]) -> None:
+        if any(_memory(x) in self.blank and x.numel() for x in read):
+            self.uncounted.append(OUTSIDE)
+
+    def record(self, op: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        operands = tensors((args, kwargs))
+        if name.endswith("_like") or name.startswith("new_"):  # they take only a shape
+            operands = []
+        elif name in ("copy_", "fill_", "zero_", "index_put_", "index_copy_", "scatter_"):
+            operands = operands[1:]
+        self.note_blanks(operands)
+        packed = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.ScriptObject)]
+        if packed and self.shapes_only:
+            raise NeedsValues
+
+        traffic = Traffic(activation_bytes=sum(map(_nbytes, tensors(result))))
+        stored = [(x, self.view(x)) for x in operands if _memory(x) not in self.made]
+        stored += [pair for part in packed for pair in self.packed_views(part)]
+        picks = torch_rules.picks(name, args)
+        for tensor, view in stored:
+            is_table = picks and (tensor is args[0] or (packed and tensor.dim() == 2 and tensor.is_quantized))
+            self.reads.read(traffic, view, self.indices(picks, view) if is_table else None)
+        for tensor in operands:
+            if _memory(tensor) in self.made:
+                traffic.activation_bytes += _nbytes(tensors(result)[0] if picks and tensor is args[0] else tensor)
+
+        rule = (torch_rules.PACKED_RULES if packed else torch_rules.RULES).get(name.removesuffix("_"))
+        matrices = [x for x, view in stored if not view.is_input and sum(size > 1 for size in view.shape) > 1]
+        place = self.place(traffic.weights)
+        if rule is None and _may_multiply(op, name, bool(matrices or packed)):
+            self.uncounted.append(f"{name} in {place}")
+        dtype = _format(name, torch_rules.unpack(packed), operands + tensors(result))
+        flops = rule(args, result) if rule else 0
+        self.costs.append(OpCost(name, dtype, flops, traffic.weights, traffic.activation_bytes, name=place))
+
+    def indices(self, picks: Mapping[int, torch.Tensor], table: View) -> dict[int, np.ndarray]:
+        found = {}
+        for axis, index in picks.items():
+            if self.has_values(index):
+                found[axis] = index.cpu().numpy()
+            elif index.is_meta:  # there are no values to be had
+                found[axis] = np.arange(index.numel()).reshape(index.shape) % table.shape[axis]
+            else:
+                raise NeedsValues
+        return found
+
+    def name_of(self, weight: torch.Tensor | torch.ScriptObject) -> str:
+        key = _key(weight)
+        if key not in self.names:  # as the constants of frozen TorchScript
+            self.unnamed.append(weight)
+            self.unnamed_bytes += sum(map(_nbytes, torch_rules.unpack(weight)))
+            owner = self.inside[-1] if self.inside else ""
+            self.names[key] = [(0, f"{owner}.constant_{len(self.unnamed)}".lstrip("."))]
+        before = [entry for entry in self.names[key] if entry[0] <= _offset(weight)]
+        return max(before or self.names[key], key=lambda entry: entry[0])[1]
+
+    def view(self, x: torch.Tensor) -> View:
+        key = _key(x)
+        is_input = key in self.inputs
+        name = "" if is_input else self.name_of(x)
+        if not _is_strided(x):
+            return View.whole(key, name, (x.numel(),) if x.is_nested else x.shape, _nbytes(x), is_input)
+        return View(key, name, is_input, x.element_size(), tuple(x.shape), x.stride(), x.storage_offset())
+
+    def packed_views(self, packed: torch.ScriptObject) -> list[tuple[torch.Tensor, View]]:
+        owner = self.name_of(packed)
+        views = []
+        for index, x in enumerate(torch_rules.unpack(packed)):
+            name = f"{owner}.{'weight' if x.dim() > 1 else 'bias'}".lstrip(".")
+            views.append((x, View.whole((_key(packed), index), name, x.shape, _packed_bytes(x))))
+        return views
+
+    def place(self, weights: Mapping[str, int]) -> str:
+        """The module that is running. TorchScript does not say, but the path of a weight does."""
+        running = self.inside[-1] if self.inside else ""
+        weight = next(iter(weights), "")
+        if running:
+            owner = weight.rpartition(".")[0]
+            is_script = owner.startswith(f"{running}.") and owner in self.modules.values()
+            return owner if is_script else running
+        owner = weight.rpartition(".")[0]
+        return (owner if owner and owner in self.modules.values() else weight) or self.title
 
 
-def _format(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-    return formats.ALIASES.get(name, name)
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    if not isinstance(op, torch._ops.OpOverload) or not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
 
-def count(module: torch.nn.Module, *inputs: Any, **named_inputs: Any) -> Work:
-    """Count one call of `module`, which is left as it is. FLOPs are those of torch's own counter."""
-    if any(hasattr(part, "_packed_params") for part in module.modules()):
-        raise WorkbenchError("cannot count a module with packed, quantised weights: count its float original")
-    try:
-        return _count(module, inputs, named_inputs, real=False)
-    except (RuntimeError, NotImplementedError):
-        return _count(module, inputs, named_inputs, real=True)
+def _may_multiply(op: Any, name: str, reads_matrix: bool) -> bool:
+    if torch.Tag.pointwise in getattr(op, "tags", ()):
+        return False
+    is_torchs = getattr(op, "namespace", "") in ("aten", "prims", "quantized", "quantized_decomposed")
+    if not is_torchs:
+        return True
+    if torch_rules.NO_PRODUCT.search(name) or str(getattr(op, "tags", "")).count("reduction"):
+        return False
+    return reads_matrix or bool(torch_rules.LIKE_A_PRODUCT.search(name))
 
 
-def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters, buffers, and tensors that are plain attributes. A tied one appears once."""
-    plain = [
-        (f"{path}.{name}".lstrip("."), value)
-        for path, part in module.named_modules()
-        for name, value in vars(part).items()
-        if isinstance(value, torch.Tensor)
-    ]
-    return dict(itertools.chain(module.named_parameters(), module.named_buffers(), plain))
+def _written(op: Any, name: str, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    if name in ("native_batch_norm", "cudnn_batch_norm") and args[5]:  # their schemas do not say so
+        return tensors(args[3:5])
+    written = []
+    for index, argument in enumerate(op._schema.arguments if hasattr(op, "_schema") else ()):
+        if argument.alias_info and argument.alias_info.is_write:
+            written += tensors(args[index] if index < len(args) else kwargs.get(argument.name))
+    return written
 
 
-def _count(module: torch.nn.Module, inputs: Any, named_inputs: Any, real: bool) -> Work:
-    def stand_in(x: torch.Tensor) -> torch.Tensor:
-        return x.detach().clone() if real else torch.empty_like(x, device="meta")
-
-    if real:
-        module = copy.deepcopy(module)
-    weights = {name: x if real else stand_in(x) for name, x in _weights(module).items()}
-    inputs, named_inputs = pytree.tree_map_only(torch.Tensor, stand_in, (inputs, named_inputs))
-    counter = FlopCounterMode(
-        display=False, custom_mapping={aten._scaled_dot_product_flash_attention_for_cpu: _attention}
-    )
-    with torch.no_grad(), torch.device("cpu" if real else "meta"), counter, _Ops(weights, counter) as ops:
-        if real:
-            outputs = module(*inputs, **named_inputs)
-        else:
-            outputs = torch.func.functional_call(module, weights, inputs, named_inputs)
-    return Work(
-        ops.costs,
-        input_bytes=sum(tensor.nbytes for tensor in _tensors((inputs, named_inputs))),
-        output_bytes=sum(tensor.nbytes for tensor in _tensors(outputs)),
-        parameter_bytes=sum(tensor.nbytes for tensor in weights.values()),
-        ran=real,
-    )
+def _on_meta(x: torch.Tensor) -> torch.Tensor:
+    return x if x.is_meta else torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
-def _attention(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:
-    """From shapes. torch counts its CPU kernel as nothing."""
-    return 2 * math.prod(q[:-1]) * k[-2] * (q[-1] + v[-1])
+def _is_plain(thing: object) -> bool:
+    if isinstance(thing, FakeTensor):
+        return True
+    return isinstance(thing, torch.Tensor) and not is_traceable_wrapper_subclass(thing)
+
+
+def _plain_tensors(things: Things) -> list[torch.Tensor]:
+    return [thing for _, thing in things if isinstance(thing, torch.Tensor) and _is_plain(thing)]
+
+
+def _is_strided(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested
+
+
+def _memory(x: torch.Tensor) -> object:
+    """What a tensor shares with its views."""
+    return x.untyped_storage() if x.layout == torch.strided else x
+
+
+def _key(x: Any) -> Hashable:
+    if isinstance(x, torch.ScriptObject):
+        return ("packed", hash(x))
+    if not _is_strided(x):
+        return ("tensor", id(x))
+    storage = x.untyped_storage()
+    return ("meta", storage._cdata) if storage.device.type == "meta" else (x.device, storage.data_ptr())
+
+
+def _offset(x: Any) -> int:
+    return x.storage_offset() if _is_strided(x) else 0
+
+
+def _nbytes(x: torch.Tensor) -> int:
+    if x.layout == torch.sparse_coo:
+        return x._values().nbytes + x._indices().nbytes
+    if x.layout == torch.sparse_csr:
+        return x.values().nbytes + x.col_indices().nbytes + x.crow_indices().nbytes
+    if not _is_strided(x):
+        return x.numel() * x.element_size()
+    return x.element_size() * math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
+
+
+def _packed_bytes(x: torch.Tensor) -> int:
+    if x.is_quantized:
+        return x.untyped_storage().nbytes()
+    return 2 * x.numel() if x.dim() > 1 else x.nbytes  # a float matrix is packed as fp16, and unpacks as float32
+
+
+def _format(name: str, packed: list[torch.Tensor], operands: list[torch.Tensor]) -> str:
+    """What the op multiplies in."""
+    candidates = [x for x in packed + operands if x.is_quantized]
+    if name in torch_rules.RULES:
+        candidates += operands
+    candidates += [x for x in operands if x.is_floating_point()] + operands
+    dtype = str(candidates[0].dtype).removeprefix("torch.") if candidates else "float32"
+    return NAMES.get(dtype) or formats.ALIASES.get(dtype, dtype)

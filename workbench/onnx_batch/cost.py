@@ -1,4 +1,4 @@
-"""What one row of a graph costs, counted from its nodes and the shapes that they met."""
+"""What one row of a graph costs: its work, and the memory that measuring it takes."""
 
 import dataclasses
 import math
@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from workbench import formats
+from workbench.devices import ort_count
 from workbench.onnx_batch import graphs
 from workbench.onnx_batch.graphs import Traced, Values
+from workbench.work import OpCost, Work
 
 HOST_COPIES = 5  # of the inputs and outputs: timed, mixed, the trace's own, and the check's
 ARENA = 2  # onnxruntime's arena grows by doubling
@@ -22,14 +25,51 @@ class Cost:
     flops: int  # of matrix products; a multiply-add counts 2
     edge_bytes: int  # inputs and outputs
     peak_bytes: int  # the most that is alive between them
+    row: Work | None = dataclasses.field(default=None, compare=False, repr=False)  # the ops of one row
+
+    def work(self, batch: int = 1, dtype: str | None = None) -> Work:
+        """The work of `batch` rows, which share the weights. With `dtype`, float32 ops are taken to run in that."""
+        row = self.row or Work([OpCost("graph", "float32", self.flops, {"": self.weight_bytes})], self.edge_bytes)
+        costs = []
+        for cost in row.costs:
+            cost = dataclasses.replace(cost, flops=batch * cost.flops, activation_bytes=batch * cost.activation_bytes)
+            costs.append(_in_format(cost, formats.canonical(dtype)) if dtype and cost.dtype == "float32" else cost)
+        return Work(costs, batch * row.input_bytes, batch * row.output_bytes, row.uncounted)
 
     def host_bytes(self, batch: int, on_cpu: bool = True) -> int:
         """An upper estimate of the host memory that measuring a batch takes."""
         return batch * (HOST_COPIES * self.edge_bytes + ARENA * self.peak_bytes * on_cpu)
 
 
+def _in_format(cost: OpCost, dtype: str) -> OpCost:
+    def narrowed(nbytes: int) -> int:
+        return formats.nbytes((1, nbytes // 4), dtype)
+
+    weights = {name: narrowed(nbytes) for name, nbytes in cost.weights.items()}
+    return dataclasses.replace(cost, dtype=dtype, weights=weights, activation_bytes=narrowed(cost.activation_bytes))
+
+
 def total(costs: Sequence[Cost]) -> Cost:
-    return Cost(*map(sum, zip(*map(dataclasses.astuple, costs), strict=True)))
+    """Of graphs that run one after another."""
+    rows = [cost.work() for cost in costs]
+    ops = []
+    for index, row in enumerate(rows):
+        for op in row.costs:  # two graphs may give different weights one name
+            ops.append(dataclasses.replace(op, weights={f"{index}.{name}": n for name, n in op.weights.items()}))
+    together = Work(
+        ops,
+        input_bytes=sum(row.input_bytes for row in rows),
+        output_bytes=sum(row.output_bytes for row in rows),
+        uncounted=[op for row in rows for op in row.uncounted],
+    )
+    return Cost(
+        parameters=sum(cost.parameters for cost in costs),
+        weight_bytes=sum(cost.weight_bytes for cost in costs),
+        flops=sum(cost.flops for cost in costs),
+        edge_bytes=sum(cost.edge_bytes for cost in costs),
+        peak_bytes=sum(cost.peak_bytes for cost in costs),
+        row=together,
+    )
 
 
 def count(traced: Traced, values: Values) -> Cost:
@@ -40,7 +80,7 @@ def count(traced: Traced, values: Values) -> Cost:
         for name, tensor in traced.weights.items()
         if name in used and tensor.data_type != onnx.TensorProto.INT64  # those are shapes and indices
     ]
-    flops = sum(_flops(traced, values, node) for node in nodes if traced.live.intersection(node.input))
+    row = ort_count.count_graph(traced.model, values)
 
     last_use = {name: i for i, node in enumerate(nodes) for name in graphs.reads(node)}
     alive, peak = set(), 0
@@ -50,22 +90,7 @@ def count(traced: Traced, values: Values) -> Cost:
         alive = {name for name in alive if last_use.get(name, 0) > i}
     edges = sum(values[name].nbytes for name in (*(x.name for x in traced.inputs), *outputs))
     sizes = sum(n for n, _ in weights), sum(n * dtype.itemsize for n, dtype in weights)
-    return Cost(*sizes, flops, edges, peak)
-
-
-def _flops(traced: Traced, values: Values, node: Any) -> int:
-    def shape(index: int) -> tuple[int, ...]:
-        return traced.shape(values, node.input[index])
-
-    if node.op_type in ("RNN", "GRU", "LSTM"):
-        return 2 * math.prod(shape(0)[:2]) * (math.prod(shape(1)) + math.prod(shape(2)))
-    if node.op_type == "ConvTranspose":
-        return 2 * math.prod(shape(0)) * math.prod(shape(1)[1:])
-    if node.op_type == "Conv":
-        return 2 * values[node.output[0]].size * math.prod(shape(1)[1:])
-    if node.op_type in ("Gemm", "MatMul"):
-        return 2 * values[node.output[0]].size * shape(0)[0 if graphs.attributes(node).get("transA") else -1]
-    return 0
+    return Cost(*sizes, row.flops, edges, peak, row)
 
 
 def loops(converted: Any) -> list[str]:

@@ -1,0 +1,184 @@
+"""The FLOPs of each torch op that multiplies matrices, and the part of a table that each lookup reads."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+Args = Sequence[Any]  # an op's arguments, in the order of its schema
+Rule = Callable[[Args, Any], int]
+
+# An op that is named like a product, and has no rule, is reported even if it reads no weight.
+LIKE_A_PRODUCT = re.compile(
+    r"mm($|_)|matmul|conv(?!ert)|attention|rnn|lstm|gru|(?<![a-z])linear|dist$|linalg_|fft|solve"
+)
+# These multiply no matrices, whatever they read.
+NO_PRODUCT = re.compile(
+    r"norm|copy|clone|cat$|stack|index|gather|scatter|embedding|pad|pool|upsample|softmax|repeat|flip|roll|tri[lu]$"
+    r"|quantize|qparams|fill|_like$|^new_|prelu|where|take|sort|topk|cumsum|grid_sampler|dropout|to_dense|to_mkldnn"
+    r"|^(add|mul|relu|add_relu|sigmoid|hardswish|leaky_relu|sum|mean|equal|nonzero|masked_select|_local_scalar_dense)_?$"
+)
+
+
+def tensors(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def unpack(packed: object) -> list[torch.Tensor]:
+    """The weights inside one of torch.ao's packed objects."""
+    if isinstance(packed, torch.Tensor):
+        return [packed]
+    if isinstance(packed, list | tuple):
+        return [tensor for part in packed for tensor in unpack(part)]
+    if isinstance(packed, torch.ScriptObject):
+        for method in ("unpack", "__getstate__"):
+            if method in packed._method_names():  # type: ignore[attr-defined]
+                return unpack(getattr(packed, method)())
+    return []
+
+
+def _rows(x: torch.Tensor) -> int:
+    return x.numel() // max(x.size(-1), 1)
+
+
+def _matmul(left: int) -> Rule:
+    """Every value of the result is one row of the operand at `left` times one column."""
+
+    def rule(args: Args, result: Any) -> int:
+        a, b = args[left : left + 2]
+        y = tensors(result)[0]
+        if a.layout not in (torch.strided, torch._mkldnn):  # type: ignore[attr-defined]
+            return 2 * a._nnz() * (b.size(-1) if b.dim() > 1 else 1)
+        return 2 * y.numel() * a.size(-1)
+
+    return rule
+
+
+def _through_matrices(first: int, last: int | None = None) -> Rule:
+    """Each row of the input meets each matrix among those arguments once, as in a linear or a recurrent layer."""
+
+    def rule(args: Args, _: Any) -> int:
+        return 2 * _rows(args[0]) * sum(w.numel() for w in unpack(args[first:last]) if w.dim() == 2)
+
+    return rule
+
+
+def _packed_layers(args: Args, _: Any) -> int:
+    packed = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.ScriptObject)]
+    return 2 * _rows(args[0]) * sum(w.numel() for w in unpack(packed) if w.dim() == 2)
+
+
+def _convolution(args: Args, result: Any) -> int:
+    transposed = args[6]
+    return 2 * (args[0] if transposed else result).numel() * math.prod(args[1].shape[1:])
+
+
+def _forward_convolution(args: Args, result: Any) -> int:
+    weight = next(w for arg in args[1:] if isinstance(arg, torch.ScriptObject) for w in unpack(arg))
+    return 2 * result.numel() * math.prod(weight.shape[1:])
+
+
+def _plain_convolution(args: Args, result: Any) -> int:
+    return 2 * result.numel() * math.prod(args[1].shape[1:])
+
+
+def _transposed_convolution(args: Args, _: Any) -> int:
+    return 2 * args[0].numel() * math.prod(unpack(args[1])[0].shape[1:])
+
+
+def _attention(args: Args, _: Any) -> int:
+    q, k, v = args[:3]  # [..., heads, rows, width]
+    return 2 * _rows(q) * k.size(-2) * (q.size(-1) + v.size(-1))
+
+
+def _fused_layer(args: Args, _: Any) -> int:
+    """torch's fast path for self-attention, or for a whole encoder layer. A nested tensor has left its padding out."""
+    x = args[0]
+    lengths = [row.size(0) for row in x.unbind()] if x.is_nested else [x.size(1)] * x.size(0)
+    matrices = [w for w in tensors(args[1:]) if not w.is_nested and w.dim() == 2 and w.is_floating_point()]
+    width = x.size(-1)
+    count = 2 if isinstance(args[1], torch.Tensor) else 4  # what follows them is a mask
+    return sum(2 * n * sum(w.numel() for w in matrices[:count]) + 4 * n * n * width for n in lengths)
+
+
+def _trilinear(args: Args, _: Any) -> int:
+    shapes = []
+    for operand, new_axes in zip(args[:3], args[3:6], strict=True):
+        shape = list(operand.shape)
+        for axis in sorted(new_axes):
+            shape.insert(axis, 1)
+        shapes.append(shape)
+    return 2 * math.prod(map(max, *shapes))
+
+
+def _grouped(args: Args, _: Any) -> int:
+    a, b = args[:2]
+    if a.dim() == 3 and b.dim() == 2:  # the groups share out b's columns
+        return 2 * a.size(1) * b.numel()
+    return 2 * a.numel() * b.size(-1)
+
+
+def _named(names: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+RULES: dict[str, Rule] = {
+    **_named("mm bmm mv dot vdot matmul linear mkldnn_linear _linear_pointwise _mkl_linear", _matmul(0)),
+    **_named("_int_mm _scaled_mm _scaled_mm_v2 _weight_int8pack_mm _dyn_quant_matmul_4bit", _matmul(0)),
+    **_named("_weight_int4pack_mm _weight_int4pack_mm_for_cpu _sparse_mm", _matmul(0)),
+    **_named("addmm baddbmm addmv _addmm_activation _sparse_addmm", _matmul(1)),
+    "addbmm": lambda args, _: 2 * args[1].numel() * args[2].size(-1),
+    **_named("_grouped_mm _scaled_grouped_mm", _grouped),
+    "_trilinear": _trilinear,
+    **_named("convolution _convolution convolution_overrideable", _convolution),
+    **_named("cudnn_convolution cudnn_convolution_relu cudnn_convolution_add_relu", _plain_convolution),
+    **_named("mkldnn_convolution _slow_conv2d_forward _convolution_pointwise", _plain_convolution),
+    "conv_tbc": lambda args, result: 2 * result.numel() * args[1].size(0) * args[1].size(1),
+    **_named("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu", _attention),
+    **_named("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention", _attention),
+    **_named("_scaled_dot_product_fused_attention_overrideable flex_attention", _attention),
+    **_named("_native_multi_head_attention _transformer_encoder_layer_fwd", _fused_layer),
+    "mkldnn_rnn_layer": _through_matrices(1, 3),
+    **_named("_cudnn_rnn miopen_rnn", _through_matrices(1, 2)),
+}
+# For the ops that take packed weights.
+PACKED_RULES: dict[str, Rule] = {
+    **_named("linear linear_relu linear_dynamic linear_relu_dynamic linear_leaky_relu linear_tanh", _packed_layers),
+    **_named("linear_dynamic_fp16 linear_relu_dynamic_fp16 quantized_lstm quantized_gru", _packed_layers),
+    **_named("quantized_lstm_cell_dynamic quantized_gru_cell_dynamic", _packed_layers),
+    **_named("quantized_rnn_relu_cell_dynamic quantized_rnn_tanh_cell_dynamic", _packed_layers),
+    **_named("conv1d conv2d conv3d conv1d_relu conv2d_relu conv3d_relu", _forward_convolution),
+    **_named("conv1d_dynamic conv2d_dynamic conv3d_dynamic conv2d_add conv2d_add_relu", _forward_convolution),
+    **_named("conv_transpose1d conv_transpose2d conv_transpose3d", _transposed_convolution),
+}
+# The gates of a cell whose products are ops of their own.
+RULES |= _named("_thnn_fused_lstm_cell _thnn_fused_gru_cell", lambda *_: 0)
+
+ROW_LOOKUPS = """embedding _embedding_bag _embedding_bag_forward_only embedding_byte embedding_4bit
+embedding_bag_byte embedding_bag_4bit""".split()
+
+
+def picks(name: str, args: Args) -> dict[int, torch.Tensor]:
+    """For a lookup in `args[0]`, its indices by axis. Any other op has none."""
+    if name in ROW_LOOKUPS:
+        return {0: args[1]}
+    if name == "index_select" and args[0].dim():
+        return {args[1] % args[0].dim(): args[2]}
+    if name == "gather" and args[0].dim():
+        index = args[2]
+        grid = torch.meshgrid([torch.arange(size) for size in index.shape], indexing="ij")
+        return dict(enumerate(grid)) | {args[1] % index.dim(): index}
+    if name not in ("index", "_unsafe_index"):
+        return {}
+    found = {}
+    axis = 0
+    for index in args[1]:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        for part in index.nonzero(as_tuple=True) if is_mask else [index]:
+            if part is not None:
+                found[axis] = part
+            axis += 1
+    return found
