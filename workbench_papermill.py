@@ -39,11 +39,12 @@ def rewrite(words: list[str]) -> list[str] | None:
         sys.exit("error: papermill takes -p version VALUE; --version VALUE is for workbench run")
     if paths[1:] and os.path.exists(paths[1]) and os.path.samefile(*paths[:2]):
         sys.exit(f"error: the output would overwrite {paths[0]}: leave it out, or give another path")
-    for place in presets:
-        words[place : place + 2] = "-y", _read_preset(words[place + 1])
+    # Papermill lets each -y beat every -f, and so the files go first.
+    stored = [word for place in presets for word in ("-y", _read_preset(words[place + 1]))]
+    others = [word for place, word in enumerate(words) if place not in presets and place - 1 not in presets]
     quiet = ["--log-level", "ERROR", "--no-progress-bar"] if "--log-output" not in words else []
     # The run folder gets the notebook, and the engine ends the process before papermill would write it.
-    return [*quiet, *words, *([os.devnull] if len(paths) == 1 and at == len(words) else [])]
+    return [*quiet, *stored, *others, *([os.devnull] if len(paths) == 1 and at == len(words) else [])]
 
 
 def _read_preset(path: str) -> str:

@@ -12,4 +12,4 @@ thor: # reached by this name, through your ssh config
   python: ~/venv/bin/python
 
 slurm:
-  slurm: {partition: gpu, constraint: h100, gres: "gpu:1", time_min: 30}
+  slurm: {partition: gpu, constraint: h100, gres: "gpu:1", time_min: 30, qos: normal, options: {reservation: bench}}

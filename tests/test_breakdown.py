@@ -29,6 +29,7 @@ def microseconds(rows, field="ms"):
         ("triton_poi_fused__scaled_dot_product_flash_attention_addmm_gelu_2", "elementwise"),
         ("void at::native::CatArrayBatchedCopy<int>", "copy"),
         ("stream_matmul", "matrices"),
+        ("mkldnn::_linear_pointwise", "matrices"),
         ("rotate_heads", "elementwise"),
         ("MatmulDeviceOperation", "matrices"),
         ("SDPAOperation", "attention"),

@@ -146,7 +146,7 @@ def test_stopping_the_command_ends_a_stuck_kernel(notebook, tmp_path, how):
 def test_a_preset_is_read_as_workbench_run_reads_it_and_the_source_is_safe(notebook, tmp_path):
     path, preset = str(notebook()), tmp_path / "p.yaml"
     preset.write_text("seed:\u00a0010", encoding="utf-16")
-    assert workbench_papermill.rewrite([path, "-f", str(preset)])[-3:-1] == ["-y", "seed: '010'\n"]
+    assert workbench_papermill.rewrite([path, "-f", str(preset)])[-4:-2] == ["-y", "seed: '010'\n"]
     preset.write_text("a: 1\na: 2")
     for words, message in (
         (["-f", str(preset)], "line 2: a is given twice"),
@@ -155,3 +155,59 @@ def test_a_preset_is_read_as_workbench_run_reads_it_and_the_source_is_safe(noteb
     ):
         with pytest.raises(SystemExit, match=message):
             workbench_papermill.rewrite([path, *words])
+
+
+def test_inline_yaml_beats_a_file_wherever_it_stands(notebook, tmp_path):
+    from papermill.cli import papermill as command
+
+    (tmp_path / "p.yaml").write_text("port: from the file")
+    words = workbench_papermill.rewrite([str(notebook()), "-y", "port: typed", "-f", str(tmp_path / "p.yaml")])
+    in_order = command.make_context("papermill", words).params["parameters_yaml"]  # the last wins
+    assert in_order == ("port: from the file\n", "port: typed")
+
+
+@pytest.mark.slow
+def test_a_failure_is_papermills_error_too(notebook, tmp_path):
+    import papermill as stock
+
+    path = notebook("raise ValueError('no good')")
+    with pytest.raises(stock.PapermillExecutionError, match="ValueError: no good") as caught:
+        stock.execute_notebook(path, tmp_path / "out.ipynb", {"out": str(tmp_path)}, progress_bar=False)
+    assert (caught.value.ename, caught.value.source) == ("ValueError", "raise ValueError('no good')")
+
+
+@pytest.mark.slow
+def test_workbench_run_starts_its_own_python(notebook, tmp_path):
+    other = tmp_path / "jupyter/kernels/python3"
+    other.mkdir(parents=True)
+    (other / "kernel.json").write_text(json.dumps({"argv": ["false"], "display_name": "other", "language": "python"}))
+    words = ["workbench", "run", notebook("import sys; run.finish(sys.prefix)"), "--out", tmp_path / "runs"]
+    assert call(words, tmp_path / "runs", {"JUPYTER_PATH": str(tmp_path / "jupyter")}).ok["finding"] == sys.prefix
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_in_its_second_round_is_not_ok(notebook, tmp_path):
+    path = notebook("if 'rounds' in run.folder.parts: os.kill(os.getppid(), 9); time.sleep(60)", "run.finish('done')")
+    result = papermill(path, tmp_path / "runs", rounds=2)
+    assert (result.code, result.record["status"]) == (-9, "running")
+    assert "only the first of its 2 rounds" in result.report
+
+
+# Holds the control thread between finding the output thread alive and writing to its socket, as a busy host may.
+LOSE_THE_RACE = """
+import threading
+kernel = get_ipython().kernel
+pipe = type(kernel.iopub_thread)._event_pipe
+def late(thread, kernel=kernel, pipe=pipe, wait=time.sleep, current=threading.current_thread):
+    socket = pipe.fget(thread)
+    if current().name == "Control" and kernel._shutdown_message:
+        wait(0.3)
+    return socket
+type(kernel.iopub_thread)._event_pipe = property(late)
+raise ValueError("the real error")
+"""
+
+
+@pytest.mark.slow
+def test_the_kernels_own_shutdown_adds_no_traceback(notebook, tmp_path):
+    assert papermill(notebook(LOSE_THE_RACE), tmp_path / "runs").error == "error: ValueError: the real error"

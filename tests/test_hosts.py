@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from support import BIN, ROOT, call, until, write_notebook
 
 import workbench as wb
-from workbench import record
-from workbench.remote import client, hosts, suite
+from workbench import files, record
+from workbench.remote import agent, client, hosts, suite, transport
 
 STUDY = """
 import os, time, workbench as wb
@@ -112,7 +112,7 @@ def test_finished_rows_survive(lab, tmp_path, event):
 @pytest.mark.slow
 def test_a_suite_on_slurm_and_here(lab, tmp_path):
     flags = lab(
-        slurm={"slurm": {"partition": "bench", "constraint": "fast", "time_min": 5}},
+        slurm={"slurm": {"partition": "bench", "constraint": "fast", "time_min": 5, "options": {"comment": "a b"}}},
         nowhere={"slurm": {"partition": "no"}},
     )
     runs = [{"study": "probe.ipynb", "matrix": {"text": [NASTY, 2]}, "hosts": "slurm"}, {"study": "probe.ipynb"}]
@@ -147,3 +147,48 @@ def test_bad_input_is_refused(tmp_path):
         suite.expand(suite.Suite(runs=[{"study": "x", "matrix": {name: list(range(99)) for name in "abcdef"}}]), None)
     with pytest.raises(wb.WorkbenchError, match="outside"):
         client.Client({}, tmp_path / "out")._store(client.Job("lab"), "a/../../b", b"")
+
+
+def test_an_entry_in_another_case_keeps_its_lock_wrapper(tmp_path):
+    (tmp_path / "hosts.yaml").write_text("Blackhole: {ssh: localhost, prefix: ~/lock.sh}\nthor-1:")
+    assert hosts.find(["blackhole"], tmp_path / "hosts.yaml")["blackhole"].prefix == ["~/lock.sh"]
+    with pytest.raises(wb.WorkbenchError, match="did you mean thor-1"):
+        hosts.find(["thor_1"], tmp_path / "hosts.yaml")
+
+
+def test_slurm_gets_its_options_and_the_answers_are_opened_anew(tmp_path, monkeypatch):
+    for name, script in (
+        ("sbatch", f"cp $1 {tmp_path}/script; echo Submitted batch job 7"),
+        ("srun", ""),
+        ("squeue", ""),
+    ):
+        files.write_atomic(tmp_path / "bin" / name, f"#!/bin/sh\n{script}\n", 0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    slurm = hosts.Slurm(qos="high", cpus=2, options={"--mail-type": "END", "requeue": True, "nice": 1})
+    job = transport.SlurmJob(hosts.Host(slurm=slurm), {}, tmp_path / "job")
+    script = (tmp_path / "script").read_text()
+    for option in ("qos=high", "cpus-per-task=2", "mail-type=END", "requeue", "nice=1"):
+        assert f"#SBATCH --{option}\n" in script
+    assert "wckey" not in script
+
+    lines = job.lines()
+    for text, line in (("one\ntw", "one"), ("one\ntwo\n", "two")):  # a new file each time, which no old handle sees
+        files.write_atomic(job.answers, text)
+        assert next(lines) == line
+    with pytest.raises(wb.WorkbenchError, match="use time_min"):
+        hosts.Slurm(options={"time": 5}).sbatch_options()
+
+
+@pytest.mark.parametrize(
+    "given", [{"port": "my_port.py:make"}, {"port": "my_port:make"}, {"checkpoint": "weights"}, {"sample": "obs.npz"}]
+)
+def test_a_file_that_the_far_host_lacks(tmp_path, monkeypatch, given):
+    monkeypatch.chdir(tmp_path)
+    for name in ("my_port.py", "weights", "obs.npz"):
+        (tmp_path / name).touch()
+    request = client.Job("far", ROOT / "notebooks/denoise.ipynb", given | {"device": "cpu"}).request()
+    agent.require_files(request)
+    (tmp_path / "far").mkdir()
+    monkeypatch.chdir(tmp_path / "far")
+    with pytest.raises(wb.WorkbenchError, match=f"which {next(iter(given))} names. Files are not sent"):
+        agent.require_files(request)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gr00t_files import write_checkpoint
-from support import defaults, in_subprocess, needs_ttnn, papermill, simulator
+from support import defaults, examples, in_subprocess, needs_ttnn, papermill, simulator
 
 import workbench as wb
 from workbench.studies import denoise
@@ -52,6 +52,10 @@ def test_the_mock_gives_no_time_keeps_its_board_and_enforces_the_warm_up(tmp_pat
             assert session.ceilings() is None
             for what in ("read", "bfp8_b", "bf16"):
                 session.probe_trace(what)[0].release()
+            session.device.mode = "real"  # for its ceilings alone: they need no probe
+            sheet = session.ceilings()
+            session.device.mode = "mock"
+            assert (sheet.source, sheet.gbs, sheet.tflops["bfp4_b"]) == ("data sheet", 288, 64 * 4096 / 1e3)
             rows = itertools.count(64, 32)
             with pytest.raises(wb.WorkbenchError, match="cannot capture"):
                 session.capture(lambda x: ttnn.pad(x, [(0, next(rows)), (0, 0)], 0), x)
@@ -156,5 +160,64 @@ def test_the_trace_rules_on_the_simulator():
             with pytest.raises(wb.WorkbenchError, match="cannot capture"):
                 session.capture(lambda x: ttnn.neg(x).cpu(), x)
             assert wb.check_close(trace.replay(x), -x).passed
+
+    in_subprocess(use)
+
+
+@simulator
+def test_gelu_is_the_tanh_form_on_the_simulator():
+    def errors():
+        from workbench.arrays import to_numpy
+        from workbench.devices.ttnn_ops import TtnnOps, ttnn
+        from workbench.ops import TensorSpec
+        from workbench.studies.denoise import tables, tenstorrent
+
+        x = wb.formats.round_to(np.linspace(-3, 1, 1024).reshape(32, 32), "bf16")
+        expected = 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+        with wb.open_session("tt") as session:
+            ops = TtnnOps(session, {"w": np.eye(32, dtype=np.float32)}, {"w": TensorSpec((32, 32), "bf16")})
+            tiles = ops.upload(x)
+            row = tables.matmul_candidates(32, 32, 32, "bf16", 1)[0]
+            config = tenstorrent.matmul_config(row, session.grid, "gelu_tanh")
+            results = [
+                ttnn.gelu(tiles, fast_and_approximate_mode=True),
+                ops.activation(tiles, "gelu_tanh"),
+                ops.linear(tiles, "w", act="gelu_tanh"),
+                ttnn.linear(tiles, ops.weight("w"), program_config=config, compute_kernel_config=ops.exact),
+            ]
+            return [float(np.abs(to_numpy(y) - expected).max()) for y in results]
+
+    table, *ours = in_subprocess(errors)
+    assert max(ours) <= 2**-8 < table / 4, (table, ours)  # one step of bf16 below 1
+
+
+@pytest.mark.parametrize("device", ["tt-mock", pytest.param("tt", marks=simulator, id="simulator")])
+@pytest.mark.slow
+def test_the_documented_port_with_its_own_traces(tmp_path, device):
+    (tmp_path / "own.py").write_text(examples("tenstorrent")[0])
+    result = papermill("denoise", tmp_path, device=device, size="tiny", port=f"{tmp_path / 'own.py'}:OwnTraces")
+    assert "OwnTraces" in result.ok["implementation"]
+    assert result.record["warning_kinds"] == ["unverified"]
+    assert "MiB by dtype, each tensor once: bf16" in result.stdout
+
+
+@simulator
+def test_an_adopted_trace_is_replayed_and_never_captured_again_on_the_simulator():
+    def use():
+        from workbench.devices.ttnn_session import ttnn
+
+        x = np.ones((32, 32), np.float32)
+        with wb.open_session("tt") as session:
+            buffer = session.tensor(x)
+            ttnn.neg(buffer)
+            own = ttnn.begin_trace_capture(session.mesh, cq_id=0)
+            y = ttnn.neg(buffer)
+            ttnn.end_trace_capture(session.mesh, own, cq_id=0)
+            trace = session.adopt(lambda: ttnn.execute_trace(session.mesh, own, cq_id=0, blocking=False), y)
+            session.write(buffer, 3 * x)
+            assert np.array_equal(trace.replay(), -3 * x)
+            later = session.tensor(x)
+            trace.replay()
+            assert [warning.kind for warning in trace.warnings] == ["unverified", "trace_memory"], later
 
     in_subprocess(use)

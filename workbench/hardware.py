@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from workbench import tt_cards
 from workbench.errors import WorkbenchError, nearest
 
 KINDS = ("tt", "cuda", "cpu")  # in the order that `auto` tries them
@@ -43,6 +44,9 @@ class Device:
 
     @property
     def lock_key(self) -> str:
+        """Tenstorrent's driver takes every visible chip, whichever is opened, so that key has several parts."""
+        if chips := self.facts.get("visible_chips"):
+            return "+".join(tt_cards.Chip(node).lock_key for node in chips)
         return self.facts.get("uuid") or self.spec.replace(":", "-")
 
 
@@ -77,7 +81,7 @@ def resolve(spec: str, kinds: Sequence[str] = KINDS) -> Device:
         raise WorkbenchError(f"device={spec} is absent: this host has {', '.join(d.spec for d in found)}")
     advice = {
         "cuda": "no NVIDIA GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES); device=cpu runs without one",
-        "tt": "no Tenstorrent card is under /dev/tenstorrent (check tt-smi); device=tt-mock runs without one",
+        "tt": "no Tenstorrent card is visible (check tt-smi and TT_VISIBLE_DEVICES); device=tt-mock runs without one",
     }
     raise WorkbenchError(f"device={spec} is absent: {advice[kind]}")
 
@@ -136,7 +140,19 @@ def _cards() -> list[Device]:
         return []
     if os.environ.get("TT_METAL_SIMULATOR"):
         return [Device("tt", "Tenstorrent simulator", "simulated")]
-    return [Device("tt", "Tenstorrent", index=i) for i, _ in enumerate(Path("/dev/tenstorrent").glob("[0-9]*"))]
+    chips = tt_cards.visible()
+    devices = []
+    for index, chip in enumerate(chips):
+        facts = {
+            "node": chip.node,
+            "pci_address": chip.pci_address,
+            "card_type": chip.attribute("tt_card_type"),
+            "firmware": chip.attribute("tt_fw_bundle_ver"),
+            "driver": read_system("/sys/module/tenstorrent/version") or None,
+            "visible_chips": [other.node for other in chips],
+        }
+        devices.append(Device("tt", chip.name, index=index, facts=facts))
+    return devices
 
 
 def cpu_throttle_counters() -> dict[str, int]:

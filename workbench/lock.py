@@ -2,6 +2,9 @@
 
 `flock` on a read-only descriptor holds between users, passes to workers with the descriptor, and is released by the
 operating system when the last of them dies.
+
+Tenstorrent's driver holds a card until the process exits, and makes the next one wait for ever. So the lock on a card
+that was opened is kept for as long, and the waiting is done here, with a message and a time-out.
 """
 
 import contextlib
@@ -11,11 +14,12 @@ import os
 import re
 import time
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
-from workbench import progress
+from workbench import progress, tt_cards
 from workbench.errors import WorkbenchError, one_line
 
 INHERITED = "WORKBENCH_INHERITED_LOCKS"  # JSON: path to descriptor, set for workers
@@ -24,12 +28,33 @@ INHERITED = "WORKBENCH_INHERITED_LOCKS"  # JSON: path to descriptor, set for wor
 class Lock:
     """Held until the last reference in the process is dropped, so that a kernel never waits on itself."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, key: str = "", parts: Sequence["Lock"] = ()) -> None:
         self.fd = fd
-        weakref.finalize(self, os.close, fd)
+        self.parts = parts  # where it stands for several
+        weakref.finalize(self, _release, fd, key, str(path_of(key)))
 
 
 _held: weakref.WeakValueDictionary[str, Lock] = weakref.WeakValueDictionary()
+_kept: dict[str, int] = {}  # path: descriptor, of the locks that outlive their last reference
+_opened_cards: set[str] = set()
+
+
+def keep_until_exit(key: str) -> None:
+    """Say that the driver now holds the cards of `key`."""
+    _opened_cards.update(key.split("+"))
+
+
+def driver_holds(key: str) -> bool:
+    """Whether this process has opened a card of `key`, which no other process can then open."""
+    cards = {part for part in key.split("+") if part.startswith("tt-")}
+    return bool(cards and cards & (_opened_cards | tt_cards.opened_here()))
+
+
+def _release(fd: int, key: str, path: str) -> None:
+    if driver_holds(key) and path not in _kept:
+        _kept[path] = fd
+    else:
+        os.close(fd)
 
 
 def folder() -> Path:
@@ -48,39 +73,81 @@ def descriptors() -> dict[str, int]:
 def acquire(key: str) -> Lock | None:
     if os.environ.get("WORKBENCH_LOCK") == "external":
         return None
+    if "+" in key:  # always in one order, so that two processes never each hold what the other waits for
+        parts = [_acquire_one(part) for part in sorted(key.split("+"))]
+        return Lock(os.dup(parts[0].fd), parts=parts)
+    return _acquire_one(key)
+
+
+def _acquire_one(key: str) -> Lock:
     path = path_of(key)
     lock = _held.get(str(path))
     if lock is None:
-        fd = _inherited(path) or _open(path)
+        fd = _kept.pop(str(path), None) or _inherited(path) or _open(path)
         try:
             _wait(fd, key, path)
         except BaseException:
             os.close(fd)
             raise
-        lock = _held[str(path)] = Lock(fd)
+        lock = _held[str(path)] = Lock(fd, key)
     return lock
 
 
 def holder(path: Path) -> str | None:
     """Who holds the lock on `path`, as user, pid and command."""
+    return next(filter(None, map(describe, _holders(path))), None)
+
+
+def describe(pid: int) -> str | None:
+    """None for a process that has ended, or is not visible from here."""
+    try:
+        process = psutil.Process(pid)
+        who = f"{process.username()}, pid {pid}, "
+        parent = process.parent() if _is_kernel(pid) else None  # says more than a kernel's own command
+        if parent is None:
+            return who + one_line(" ".join(process.cmdline()), 200)
+        notebook = _notebook_of(process)
+        kernel = f"the kernel of {notebook}, under" if notebook else "a kernel of"
+        return f"{who}{kernel} pid {parent.pid}: {one_line(' '.join(parent.cmdline()), 200)}"
+    except (psutil.Error, ValueError):
+        return None
+
+
+def remedy(key: str, path: Path) -> str:
+    """What frees the lock on `path`."""
+    if key.startswith("tt-") and any(map(_is_kernel, _holders(path))):
+        return "a kernel keeps its cards until it exits, so if it is idle, restart that kernel or shut it down"
+    return "it is freed when that process closes the device, or ends"
+
+
+def _is_kernel(pid: int) -> bool:
+    try:
+        return "ipykernel_launcher" in psutil.Process(pid).cmdline()
+    except (psutil.Error, ValueError):
+        return False
+
+
+def _notebook_of(kernel: psutil.Process) -> str | None:
+    try:
+        variables = kernel.environ()
+    except psutil.AccessDenied:  # another user's
+        return None
+    return variables.get("WORKBENCH_NOTEBOOK") or variables.get("JPY_SESSION_NAME")
+
+
+def _holders(path: Path) -> list[int]:
     try:
         pattern = re.compile(rf"^(?:lock:\s*)?\d+: FLOCK\s+\w+\s+\w+\s+(-?\d+) \w+:\w+:{path.stat().st_ino} ", re.M)
         pids = [int(pid) for pid in pattern.findall(Path("/proc/locks").read_text())]
     except OSError:
-        return None
+        return []
     if not any(pid > 0 and psutil.pid_exists(pid) for pid in pids):
         # The process that took it has ended, as `flock 9` in a script does; another has the descriptor.
         pids = []
         for info in Path("/proc").glob("[0-9]*/fdinfo/*"):
             with contextlib.suppress(OSError):
                 pids += [int(info.parts[2])] if pattern.search(info.read_text()) else []
-    for pid in pids:
-        with contextlib.suppress(psutil.Error, ValueError):
-            process = psutil.Process(pid)
-            owner = process.parent() if "ipykernel_launcher" in process.cmdline() else None  # says more than a kernel
-            command = one_line(" ".join((owner or process).cmdline()), 200)
-            return f"{process.username()}, pid {pid}, " + (f"a kernel of pid {owner.pid}: " if owner else "") + command
-    return None
+    return pids
 
 
 def _inherited(path: Path) -> int | None:
@@ -112,15 +179,26 @@ def _wait(fd: int, key: str, path: Path) -> None:
         timeout = max(0.0, float(setting))
     except ValueError:
         raise WorkbenchError(f"DEVICE_LOCK_TIMEOUT={setting!r} is not a number of seconds") from None
-    deadline, announced = time.monotonic() + timeout, False
+    deadline = time.monotonic() + timeout
+    announced = False
     while True:
         with contextlib.suppress(BlockingIOError):
             return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         late = time.monotonic() >= deadline
         if late or not announced:
             state = f"the lock on {key} is held by {holder(path) or 'a process that is not visible from here'}"
+            if key.startswith("tt-"):
+                state += f"; {remedy(key, path)}"
+                _refuse_own_kernel(path, state)
             if late:
                 raise WorkbenchError(f"{state}; gave up after {timeout:g} s (DEVICE_LOCK_TIMEOUT)")
             progress.say(f"waiting up to {timeout:g} s: {state}")
             announced = True
         time.sleep(0.05)
+
+
+def _refuse_own_kernel(path: Path, state: str) -> None:
+    """A command in a notebook's cell would wait for the kernel that waits for it."""
+    parents = {parent.pid for parent in psutil.Process().parents()}
+    if any(pid in parents and _is_kernel(pid) for pid in _holders(path)):
+        raise WorkbenchError(f"this command was started by the kernel that holds its card: {state}")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from workbench import progress, record
+from workbench import lock, progress, record, terminal
 from workbench.errors import RunWarning, WorkbenchError, one_line, status_of
 from workbench.record import Row
 from workbench.run import Run
@@ -26,13 +26,14 @@ def run_sweep(
     label: str = "sweep",
     keep: bool = True,
     health: Callable[[str], object] = health_check,
+    line: Callable[[Row], str] | None = None,
 ) -> list[Row]:
     """Add a row for each cell: the cell's own fields, and those that `measure(cell)` returns.
 
     `setup()` runs once in each worker, opens its own session, and returns `measure`; it may be any function or
     closure that cloudpickle can send. With `fresh`, each cell gets a new worker. A cell that the run already has a
     row for, or that the run in its `resume` parameter finished, is not measured again. Without `keep`, the rows are
-    only returned.
+    only returned. `line` gives what a headless run prints for each row that it has measured.
     """
     device = run.hold()
     earlier = resumed_rows(run) if keep else []
@@ -48,6 +49,7 @@ def run_sweep(
                 continue
             try:
                 if worker is None:
+                    _require_free_card(device.lock_key)
                     worker = Worker()
                     _start(worker, setup, timeout_s, fatal=not fresh)
                 result = worker.measure(cell, timeout_s)
@@ -57,6 +59,8 @@ def run_sweep(
                 run.use_device(worker.device)
             row = {**cell, "status": "ok", **result}
             rows.append(run.add_row(**row) if keep else row)
+            if line:
+                terminal.show(line(rows[-1]))
             if worker and (fresh or rows[-1]["status"] in ("error", "timeout")):  # its state cannot be trusted
                 worker.stop()
                 worker = None
@@ -79,6 +83,14 @@ def run_in_process(run: Run[Any], cells: Sequence[Row], measure: Measure, *, lab
             result = {"status": status_of(error), "reason": one_line(error)}
         rows.append(run.add_row(**{**cell, **result}))
     return rows
+
+
+def _require_free_card(key: str) -> None:
+    if lock.driver_holds(key):
+        raise WorkbenchError(
+            "this process has opened the card, and the driver keeps it until the process exits, so the sweep's "
+            "worker would wait for ever: restart the kernel, and run the sweep before anything else opens the card"
+        )
 
 
 def _start(worker: Worker, setup: Callable[[], Measure], timeout_s: float, fatal: bool) -> None:

@@ -1,5 +1,6 @@
 # The convolutions of Autoware's SceneSeg that its Tenstorrent port tunes. Add a file beside this one for your own.
-# Each may also have stride, groups, and served: the configuration that your model uses today.
+# Each may also have stride, groups, dilation, padding, batch, bias, and served: the configuration that your model uses
+# today. A ViT's patch convolution is {height: 224, width: 224, cin: 3, cout: 768, k: 16, stride: 16, padding: 0, bias: true}.
 dl5: {height: 80, width: 160, cin: 512, cout: 256, k: 3}
 z4: {height: 160, width: 320, cin: 128, cout: 512, k: 3}
 dl7: {height: 160, width: 320, cin: 256, cout: 128, k: 3}

@@ -4,13 +4,17 @@ import argparse
 import importlib.metadata
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from workbench import hardware, lock, record
-from workbench.errors import one_line
+from workbench import hardware, lock, record, tt_cards
+from workbench.errors import WorkbenchError, one_line
+
+SYSTEM_SFPI = Path("/opt/tenstorrent/sfpi")
 
 # back end: what to print after importing it, to say whether it is built for CUDA
 CUDA_BUILD = {
@@ -26,7 +30,7 @@ def main(words: Sequence[str]) -> int:
     versions = record.environment()["versions"]
     sections = {
         "Devices": devices(),
-        "Back ends": back_ends(versions),
+        "Back ends": [*back_ends(versions), *kernel_compiler()],
         "Versions": [", ".join(f"{name} {version}" for name, version in versions.items())],
         "Clashes": clashes(versions),
         "Locks": locks(),
@@ -38,12 +42,55 @@ def main(words: Sequence[str]) -> int:
 
 def devices() -> Iterator[str]:
     absent = {
-        "tt": "no card under /dev/tenstorrent; device=tt-mock checks a graph without one",
+        "tt": "no card is visible (check tt-smi and TT_VISIBLE_DEVICES); device=tt-mock checks a graph without one",
         "cuda": "no GPU; if there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES",
     }
-    for kind in hardware.KINDS:
-        yield from [f"{device.spec}: {device.name}" for device in hardware.present(kind)] or [f"{kind}: {absent[kind]}"]
+    try:
+        found = {kind: hardware.present(kind) for kind in hardware.KINDS}
+    except WorkbenchError as error:
+        yield str(error)
+        return
+    for kind, present in found.items():
+        if not present:
+            yield f"{kind}: {absent[kind]}"
+        for device in present:
+            line = f"{device.spec}: {device.name}"
+            if "node" in device.facts:
+                line += f" (/dev/tenstorrent/{device.facts['node']}, at {device.facts['pci_address']})"
+            yield line
+    if len(found["tt"]) > 1:
+        yield f"a run locks all of these cards, as ttnn does; set {tt_cards.VISIBLE} to leave some to others"
     yield f"device=auto takes {hardware.resolve('auto').spec}"
+
+
+def kernel_compiler() -> list[str]:
+    """ttnn's wheel lacks SFPI, without which no card opens."""
+    spec = importlib.util.find_spec("ttnn")
+    if spec is None or spec.origin is None:
+        return []
+    named_root = os.environ.get("TT_METAL_RUNTIME_ROOT")
+    package = Path(spec.origin).parent
+    roots = [Path(named_root)] if named_root else [package, *package.parents[:2]]  # a wheel, or a source tree
+    root = next((folder for folder in roots if (folder / "tt_metal").is_dir()), roots[0])
+    pinned = re.search(r"sfpi_version='?([\d.]+)", hardware.read_system(root / "tt_metal/sfpi-version"))
+    wanted = f"SFPI {pinned[1]}" if pinned else "SFPI"
+    places = [root / "runtime/sfpi", SYSTEM_SFPI]
+    for place in places:
+        compiler = place / "compiler/bin/riscv-tt-elf-g++"
+        if not compiler.exists():
+            continue
+        try:
+            banner = subprocess.check_output([compiler, "--version"], text=True, timeout=30)
+        except (OSError, subprocess.SubprocessError) as error:
+            return [f"SFPI in {place}: does not run ({one_line(error, 200)}); install {wanted} again"]
+        version = re.search(r"sfpi:([\d.]+)", banner)
+        if version is None:
+            return [f"SFPI in {place}: it does not say its version, and ttnn wants {wanted}"]
+        if pinned and version[1] != pinned[1]:
+            return [f"SFPI {version[1]} in {place}: ttnn wants {wanted}; install that release"]
+        return [f"SFPI {version[1]} in {place}: ok"]
+    where = " or ".join(map(str, places))
+    return [f"SFPI, ttnn's kernel compiler: not in {where}; a card needs {wanted}, and device=tt-mock does not"]
 
 
 def back_ends(versions: dict[str, str]) -> list[str]:
@@ -88,4 +135,4 @@ def clashes(versions: dict[str, str]) -> Iterator[str]:
 def locks() -> Iterator[str]:
     for path in sorted({*lock.folder().glob("*.lock"), lock.path_of("cpu")}):
         if holder := lock.holder(path):
-            yield f"{path.stem} is held by {holder}: wait, or ask them; it is freed when that process ends"
+            yield f"{path.stem} is held by {holder}: {lock.remedy(path.stem, path)}"

@@ -15,9 +15,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": ttnn.sigmoid,
     "tanh": ttnn.tanh,
     "gelu": lambda x: ttnn.gelu(x, fast_and_approximate_mode=False),
-    "gelu_tanh": lambda x: ttnn.gelu(x, fast_and_approximate_mode=True),
+    "gelu_tanh": lambda x: ttnn.gelu(x, variant=ttnn.GeluVariant.Tanh),
 }
-FUSED = {"relu": "relu", "silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_approx"}
+# ttnn's "gelu_approx" and its fast mode are not the tanh form, but a table of six segments.
+FUSED = {"relu": "relu", "silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh"}
 
 
 class TtnnOps:

@@ -1,21 +1,21 @@
 """ttnn on a Tenstorrent card, its mock or its simulator. docs/tenstorrent.md says how each trace rule is kept."""
 
 import contextlib
+import dataclasses
 import gc
 import importlib.metadata
 import itertools
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from workbench import arrays, files, hardware, roofline, timing
+from workbench import arrays, files, lock, progress, roofline, timing, tt_cards
 from workbench.devices import tt_mock
-from workbench.errors import WorkbenchError, one_line
+from workbench.errors import RunWarning, WorkbenchError, one_line
 from workbench.session import Session
 from workbench.trace import Trace
 
@@ -113,6 +113,26 @@ class TtnnTrace(Trace):
         super().release()
 
 
+class AdoptedTrace(Trace):
+    """One that the user's own code captured. It is only ever replayed: that code captures and releases it."""
+
+    session: "TtnnSession"
+
+    def prepare(self) -> None:
+        super().prepare()
+        if not self.session.allocations() <= self.session.allocations_at_adoption:
+            text = "device memory was allocated after this trace was adopted, and a replay may overwrite it"
+            if text not in self.warnings:
+                self.warnings.append(RunWarning("trace_memory", text))
+
+    def launch(self) -> None:
+        if self.session.device.mode != "mock":  # a replay would crash it
+            self.fn()
+
+    def keep(self, output: Any) -> Any:
+        return arrays.to_numpy(output)
+
+
 class TtnnSession(Session):
     """`mesh` is ttnn's device. Arrays go up as bf16 tiles, or as uint32 rows if they are integers."""
 
@@ -120,40 +140,82 @@ class TtnnSession(Session):
     trace_class: type[Trace] = TtnnTrace
 
     def open(  # type: ignore[override]
-        self, target: str = "p150", trace_region_mb: int = 64, l1_small_size: int = 32768, mesh: Any = None
+        self,
+        target: str = "p150",
+        trace_region_mb: int = 64,
+        l1_small_size: int = 32768,
+        mesh: Any = None,
+        command_queues: int = 1,
     ) -> None:
         """`target` is the mock's board. `mesh` is a device that the caller has opened, and will close."""
-        mock = self.device.mode == "mock"
-        _keep_mode(f"the {target} mock" if mock else "the simulator" if self.device.mode == "simulated" else "a card")
+        mode = self.device.mode
+        _keep_mode({"mock": f"the {target} mock", "simulated": "the simulator", "real": "a card"}[mode])
         self.allocations_at_capture: set[tuple[str, ...]] = set()
+        self.allocations_at_adoption: set[tuple[str, ...]] = set()
         self.owns_mesh = mesh is None
+        if mode == "real" and self.owns_mesh:
+            _name_other_users(self.device.facts.get("visible_chips", []))
         try:
             self.mesh = mesh or ttnn.open_device(
-                device_id=self.device.index, l1_small_size=l1_small_size, trace_region_size=trace_region_mb << 20
+                device_id=self.device.index,
+                l1_small_size=l1_small_size,
+                trace_region_size=trace_region_mb << 20,
+                num_command_queues=command_queues,
             )
         except RuntimeError as error:
             raise WorkbenchError(f"ttnn cannot open {self.device.spec}: {reason(error)}") from error
-        arch, board = self.mesh.arch().name.partition("_")[0].title(), ttnn.cluster.get_cluster_type().name.lower()
-        grid, dram, l1 = self.mesh.compute_with_storage_grid_size(), self._view("DRAM"), self._view("L1")
+        if mode == "real":
+            lock.keep_until_exit(self.device.lock_key)
+
+        grid = self.mesh.compute_with_storage_grid_size()
+        dram = self._view("DRAM")
         self.grid = (grid.x, grid.y)
-        self.device.name = f"{arch} {target if mock else 'simulator' if self.device.mode == 'simulated' else board}"
-        self.device.name += " (mock)" if mock else ""
+        self.device.name = self._name(target)
         self.device.facts |= {
             "ttnn": _version(),
             "grid": list(self.grid),
             "dram_banks": dram.num_banks,
             "memory_bytes": dram.num_banks * dram.total_bytes_per_bank,
-            "l1_bytes_per_core": l1.total_bytes_per_bank,
-            "l1_small_size": l1_small_size,
-            "trace_region_mb": trace_region_mb,
+            "l1_bytes_per_core": self._view("L1").total_bytes_per_bank,
         }
-        if self.device.mode == "real":
-            driver = Path(f"/sys/class/tenstorrent/tenstorrent!{self.device.index}")
-            self.device.facts |= {
-                "driver": hardware.read_system("/sys/module/tenstorrent/version") or None,
-                "firmware": hardware.read_system(driver / "tt_fw_bundle_ver") or None,
-                "current_aiclk_mhz": hardware.read_system(driver / "tt_aiclk") or None,
-            }
+        if self.owns_mesh:
+            self.device.facts |= {"l1_small_size": l1_small_size, "trace_region_mb": trace_region_mb}
+        if "node" in self.device.facts:
+            self.device.facts["current_aiclk_mhz"] = tt_cards.Chip(self.device.facts["node"]).attribute("tt_aiclk")
+
+    def _name(self, target: str) -> str:
+        family = self.mesh.arch().name.partition("_")[0].title()
+        if self.device.mode == "mock":
+            return f"{family} {target} (mock)"
+        if self.device.mode == "simulated":
+            return f"{family} simulator"
+        if self.device.name != "Tenstorrent":  # sysfs named the board
+            return self.device.name
+        return f"{family} {ttnn.cluster.get_cluster_type().name.lower()}"  # the board, on a host with only one
+
+    def adopt(self, replay: Callable[[], object], outputs: Any = None, calls: int = 1) -> Trace:
+        """A trace that the caller captured. `replay` starts it without waiting, and it writes to `outputs`.
+
+        Adopt after the last allocation. `calls` is how many passes of the work the trace holds.
+        """
+        if self.closed:
+            raise WorkbenchError(f"this session is closed: {self.advice}")
+        if not callable(replay):
+            raise WorkbenchError("adopt takes a function, such as lambda: ttnn.execute_trace(mesh, id, blocking=False)")
+        trace = AdoptedTrace(self, replay, (), calls)
+        trace.outputs = outputs
+        trace.warnings.append(RunWarning("unverified", "the port captured this trace, so no second input was tried"))
+        self.allocations_at_adoption = self.allocations()
+        self.traces.add(trace)
+        return trace
+
+    def ceilings(self, dtypes: Sequence[str] = ("float32", "bf16")) -> roofline.Ceilings | None:
+        """The board's data sheet, on the grid that was opened: a tuned kernel beats any probe made of stock ops."""
+        card = roofline.card_of(self.device.name)
+        if card is None or self.device.mode != "real":
+            return super().ceilings(dtypes)
+        sheet = card.model_copy(update={"grid": self.grid}).ceilings()
+        return dataclasses.replace(sheet, device=self.device.name)
 
     def shut(self) -> None:
         gc.collect()
@@ -227,16 +289,34 @@ class TtnnSession(Session):
 
     def probe_trace(self, what: str) -> tuple[Trace, float]:
         """The work that measures a ceiling, and its bytes or FLOPs."""
+        if what == "read":
+            return self._read_probe()
         rng = np.random.default_rng(0)
-        if what == "read":  # one tile of rows: the matmul does little but stream its weights
-            x, w = (self.tensor(rng.standard_normal(shape, np.float32)) for shape in ((32, 4096), (4096, 16384)))
-            config, work = compute_config("LoFi", False), float(device_bytes(w))
-        else:
-            x, w = (self.tensor(rng.standard_normal((4096, 4096), np.float32), what) for _ in range(2))
-            config, work = compute_config(roofline.FIDELITY[what], what == "float32"), 2.0 * 4096**3
+        x, w = (self.tensor(rng.standard_normal((4096, 4096), np.float32), what) for _ in range(2))
+        config = compute_config(roofline.FIDELITY[what], what == "float32")
         cores = ttnn.CoreGrid(x=self.grid[0], y=self.grid[1])
         step = lambda: ttnn.matmul(x, w, compute_kernel_config=config, core_grid=cores)  # noqa: E731
-        return self.capture(step, calls=5, verify=False), work
+        return self.capture(step, calls=5, verify=False), 2.0 * 4096**3
+
+    def _read_probe(self) -> tuple[Trace, float]:
+        """One tile of rows against weights of which each DRAM bank has a shard. Interleaved reads are slower."""
+        banks = self.mesh.dram_grid_size().x
+        cores = 8
+        k = 4096
+        n = 1024 * banks
+        rng = np.random.default_rng(0)
+        x = self.tensor(rng.standard_normal((32, k), np.float32), on_device=False)
+        w = self.tensor(rng.standard_normal((k, n), np.float32), on_device=False)
+        x = ttnn.to_device(x, self.mesh, _width_sharded(ttnn.BufferType.L1, cores, (32, k // cores)))
+        w = ttnn.to_device(w, self.mesh, _width_sharded(ttnn.BufferType.DRAM, banks, (k, n // banks)))
+        options = {
+            "program_config": ttnn.MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig(
+                in0_block_w=4, per_core_M=1, per_core_N=n // 32 // cores, fused_activation=None
+            ),
+            "memory_config": ttnn.L1_WIDTH_SHARDED_MEMORY_CONFIG,
+            "compute_kernel_config": compute_config("LoFi", False),
+        }
+        return self.capture(lambda: ttnn.matmul(x, w, **options), calls=5, verify=False), float(device_bytes(w))
 
     def probe(self, what: str) -> float | None:
         if what != "read" and what not in DTYPES:
@@ -245,6 +325,19 @@ class TtnnSession(Session):
         best_ms = min(timing.time_replays(trace, warmup=2, reps=20).samples_ms)
         trace.release()
         return work / best_ms / (1e6 if what == "read" else 1e9)
+
+
+def _width_sharded(memory: Any, shards: int, shape: tuple[int, int]) -> Any:
+    row = ttnn.CoreRangeSet({ttnn.CoreRange(ttnn.CoreCoord(0, 0), ttnn.CoreCoord(shards - 1, 0))})
+    spec = ttnn.ShardSpec(row, shape, ttnn.ShardOrientation.ROW_MAJOR)
+    return ttnn.MemoryConfig(ttnn.TensorMemoryLayout.WIDTH_SHARDED, memory, spec)
+
+
+def _name_other_users(nodes: Sequence[int]) -> None:
+    """One that took no lock of ours may still hold the driver's, and ttnn would wait for it in silence."""
+    for pid in sorted({pid for node in nodes for pid in tt_cards.Chip(node).users()} - {os.getpid()}):
+        who = lock.describe(pid) or f"pid {pid}"
+        progress.say(f"the card is also open in another process ({who}); if nothing follows, ttnn waits for it to exit")
 
 
 def _host_tensor(values: np.ndarray, dtype: Any, layout: Any) -> Any:

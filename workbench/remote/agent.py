@@ -6,8 +6,10 @@ The run goes on if the connection drops, and its files stay in the cache folder 
 import base64
 import contextlib
 import importlib.metadata
+import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,10 +17,13 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from workbench import files, ports
+from workbench import files, parameters, ports
 from workbench.errors import WorkbenchError
 
 MARK = "@workbench "
+CODE = ("port", "model")  # parameters that name a factory
+PATHS = ("checkpoint", "ops_csv", "tables")
+NOT_SENT = "Files are not sent: copy it to that host, where a relative path starts at the hosts file's folder"
 
 
 def version() -> str:
@@ -40,7 +45,30 @@ def send_changes(out: Path, sent: dict[Path, int]) -> None:
                 send(file=str(path.relative_to(out)), data=base64.b64encode(path.read_bytes()).decode())
 
 
+def require_files(request: dict[str, Any]) -> None:
+    """Refuse a run that needs a file or a module which this host lacks, before a kernel is started."""
+    for name, value in request["params"].items():
+        if not isinstance(value, str) or name in ("out", "resume", "cache_root"):
+            continue
+        code = re.fullmatch(r"(.+):[A-Za-z_]\w*", value.strip()) if name in CODE else None
+        wanted = code[1] if code else value
+        if code and not wanted.endswith(".py"):
+            found = _has_module(wanted.partition(".")[0])
+        elif code or (name in PATHS and value.strip().lower() not in ("", "none", "null")):
+            found = parameters.find(wanted).exists()
+        else:  # any other counts as a file only if it is one on the client
+            found = name not in request.get("client_files", ()) or parameters.find(wanted).exists()
+        if not found:
+            raise WorkbenchError(f"that host has no {wanted}, which {name} names. {NOT_SENT}")
+
+
+def _has_module(name: str) -> bool:
+    in_project = parameters.find(name).exists() or parameters.find(f"{name}.py").exists()
+    return in_project or (name.isidentifier() and importlib.util.find_spec(name) is not None)
+
+
 def run(request: dict[str, Any], stop: threading.Event) -> Path:
+    require_files(request)
     job = files.cache_dir("jobs").absolute() / request["job"]
     notebook, given = job / f"{request['study']}.ipynb", request["params"] | {"out": str(job / "out")}
     if request["resume"]:

@@ -4,6 +4,8 @@ import base64
 import collections
 import dataclasses
 import json
+import os
+import re
 import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -38,8 +40,16 @@ class Job:
             "study": self.notebook.stem,
             "notebook": files.read_text(self.notebook),
             "params": self.params,
+            "client_files": [name for name, value in self.params.items() if _is_file(value)],
             "resume": record.load(Path(resume).expanduser()) if resume else None,
         }
+
+
+def _is_file(value: object) -> bool:
+    """A word with no dot or slash, such as cpu, is not taken for a file that happens to have its name."""
+    return (
+        isinstance(value, str) and bool(re.search(r"/|\.[a-zA-Z]", value)) and os.path.exists(os.path.expanduser(value))
+    )
 
 
 class Client:

@@ -13,6 +13,9 @@ from workbench.errors import WorkbenchError
 from workbench.parameters import AnyPath, Strict
 
 Word = Annotated[str, pydantic.StringConstraints(pattern=r"^[^\s]+$")]  # it goes on an #SBATCH line
+Line = Annotated[str, pydantic.StringConstraints(pattern=r"^[^\r\n]+$")]
+OptionName = Annotated[str, pydantic.StringConstraints(pattern=r"^(--)?[a-z][a-z_-]+$")]
+RESERVED = {"time": "use time_min"} | dict.fromkeys(("output", "error", "array", "wrap"), "the workbench needs its own")
 
 
 def _words(value: Any) -> Any:
@@ -24,10 +27,22 @@ class Slurm(Strict):
     constraint: Word | None = None
     gres: Word | None = None
     account: Word | None = None
+    qos: Word | None = None
     time_min: pydantic.PositiveInt = 60
     cpus: pydantic.PositiveInt | None = None
     mem: Word | None = None
     exclusive: bool = False
+    options: dict[OptionName, pydantic.StrictBool | Line] = {}  # noqa: RUF012  (any other of sbatch's; true for one with no value)
+
+    def sbatch_options(self) -> dict[str, str | int | bool]:
+        """By sbatch's own names."""
+        own = self.model_dump(exclude={"time_min", "cpus", "options"}) | {"cpus-per-task": self.cpus}
+        given = {name: value for name, value in own.items() if value}
+        others = {name.removeprefix("--").replace("_", "-"): value for name, value in self.options.items()}
+        for name in others:
+            if name in given or name in RESERVED:
+                raise WorkbenchError(f"slurm: options cannot set {name}: {RESERVED.get(name, 'it is given twice')}")
+        return given | {name: value for name, value in others.items() if value is not False}
 
 
 class Host(Strict):
@@ -62,16 +77,32 @@ def quote(word: str) -> str:
     return '"$HOME"/' + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word)
 
 
+def _entry(name: str, known: dict[str, Host | None]) -> Host | None:
+    """Host names have no case. Missing an entry would drop its lock wrapper, so a near miss is refused."""
+    if name in known:
+        return known[name]
+    same = [entry for entry in known if entry.lower() == name.lower()]
+    if len(same) == 1:
+        return known[same[0]]
+    if close := [entry for entry in known if _letters(entry) == _letters(name)]:
+        raise WorkbenchError(f"the hosts file has no {name}: did you mean {' or '.join(close)}?")
+    return None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name.lower())
+
+
 def find(names: list[str], path: Path | None) -> dict[str, Host]:
     """`local` is this machine. Any other name that the file lacks goes to ssh, which has its own config."""
     default = files.project_root() / "params/hosts.yaml"
     known = files.read_data(path or default, dict[str, Host | None]) if path or default.exists() else {}
     hosts = {}
     for name in names:
-        host = known.get(name) or Host()
-        if name == "slurm" and not host.slurm:
+        host = _entry(name, known) or Host()
+        if name.lower() == "slurm" and not host.slurm:
             host = host.model_copy(update={"slurm": Slurm()})
-        elif not host.slurm and not host.ssh and name != "local":
+        elif not host.slurm and not host.ssh and name.lower() != "local":
             host = host.model_copy(update={"ssh": name})
         if host.ssh and (host.slurm or not re.fullmatch(r"[\w.@:/\[\]%][-\w.@:/\[\]%]*", host.ssh)):
             raise WorkbenchError(

@@ -18,6 +18,7 @@ from workbench.remote.hosts import Host
 
 # No prompt could be answered for several hosts at once. Host-key checking is left as the user's config has it.
 SSH = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=10"]
+LATE_WRITES_S = 5  # for a shared file system to show what a job wrote last
 _submitting = threading.Lock()
 
 
@@ -78,19 +79,24 @@ class SlurmJob:
     def __init__(self, host: Host, request: dict[str, Any], folder: Path) -> None:
         submitit, slurm = require("submitit", "slurm"), host.slurm
         assert slurm
+        options = slurm.sbatch_options()
         if not shutil.which("sbatch"):
             raise WorkbenchError("sbatch is not on PATH: run this on a host that can submit to Slurm")
         self.folder, self.answers, asked = folder, folder / "answers", folder / "request"
         files.write_atomic(asked, json.dumps(request | {"interval_s": 5}) + "\nreceived\n")
         self.answers.touch()
+        self.bytes_read = 0
         script = f"({host.command()}) < {shlex.quote(str(asked))} >> {shlex.quote(str(self.answers))} 2>&1"
-        options = slurm.model_dump(exclude_none=True, exclude={"time_min", "cpus", "exclusive"})
-        options |= {"cpus_per_task": slurm.cpus} if slurm.cpus else {}
-        options |= {"exclusive": True} if slurm.exclusive else {}
         try:
             with _submitting:
                 executor = submitit.SlurmExecutor(folder, python=shlex.quote(os.path.expanduser(host.interpreter)))
-                executor.update_parameters(job_name="workbench", time=slurm.time_min, signal_delay_s=10, **options)
+                executor.update_parameters(
+                    job_name=options.pop("job-name", "workbench"),
+                    time=slurm.time_min,
+                    signal_delay_s=10,
+                    wckey=None,  # submitit's own is refused by a cluster that checks them
+                    additional_parameters={name.replace("-", "_"): value for name, value in options.items()},
+                )
                 self.id = executor.submit(subprocess.call, ["sh", "-c", script]).job_id
         except (RuntimeError, OSError) as error:
             raise WorkbenchError(f"Slurm refused the job: {one_line(str(error))}") from None
@@ -103,17 +109,27 @@ class SlurmJob:
     def lines(self) -> Iterator[str]:
         from workbench.remote.agent import MARK
 
-        state, pending = "SUBMITTED", ""
-        with self.answers.open(errors="replace") as answers:
-            while state:
-                before, state = state, self._state()
-                if state and state != before:
-                    yield MARK + json.dumps({"log": f"Slurm job {self.id} is {state.lower()}"})
-                *whole, pending = (pending + answers.read()).split("\n")
-                yield from whole
-                time.sleep(2 if state else 0)
+        state = "SUBMITTED"
+        while state:
+            before = state
+            state = self._state()
+            if state and state != before:
+                yield MARK + json.dumps({"log": f"Slurm job {self.id} is {state.lower()}"})
+            yield from self._new_lines()
+            time.sleep(2 if state else 0)
+        for _ in range(LATE_WRITES_S):  # reached only by a job that has not said that it is done
+            time.sleep(1)
+            yield from self._new_lines()
         for log in self.folder.glob("*.err"):
             yield from log.read_text(errors="replace").splitlines()[-2:]
+
+    def _new_lines(self) -> list[str]:
+        """Opened anew each time: NFS shows another node's writes only to a file that is opened after them."""
+        with self.answers.open("rb") as answers:
+            answers.seek(self.bytes_read)
+            whole, newline, _ = answers.read().rpartition(b"\n")
+        self.bytes_read += len(whole + newline)
+        return whole.decode(errors="replace").split("\n") if newline else []
 
     def stop(self) -> None:
         subprocess.run(["scancel", self.id], capture_output=True)

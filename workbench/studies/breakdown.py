@@ -24,6 +24,7 @@ KINDS = {
     r"splitkreduce": "rest of a product",
     r"flash|fmha|sdpa|attention|scaleddotproduct|softmax": "attention",
     r"gemm|gemv|nvjet|xmma|cutlass|matmul|^triton_tem_|^aten::(linear|addmm|mm|_scaled_mm)$": MATRICES,
+    r"^mkldnn::_linear_pointwise": MATRICES,
     r"norm": "norm",
     r"copy|memcpy|memset|concat|createheads|qkvheads|reshape|transpose": "copy",
     r"^aten::(to|cat|numpy_t|(un)?flatten|split.*|select|unsqueeze|swapaxes|slice)$": "copy",

@@ -46,7 +46,9 @@ class Builder:
         layout = torch.channels_last if settings["channels_last"] else torch.contiguous_format
         dtype = torch.bfloat16 if settings["precision"] == "bf16" else torch.float32
         w = torch.from_numpy(weight).to(session.torch_device, dtype).contiguous(memory_format=layout)
-        image = torch.from_numpy(x)[None].permute(0, 3, 1, 2).bfloat16().contiguous(memory_format=layout)
+        image = (
+            torch.from_numpy(x.reshape(shape.in_shape)).permute(0, 3, 1, 2).bfloat16().contiguous(memory_format=layout)
+        )
         conv = sliced(shape, w, settings.get("slicing"), settings.get("num_slices", 1))
 
         def capture() -> Trace:
@@ -65,20 +67,32 @@ class Builder:
 
 def sliced(shape: Shape, weight: Any, slicing: str | None, count: int) -> Callable[[Any], Any]:
     """The convolution of an NCHW image in `count` slices of the output. Each reads its part of the input and a halo."""
-    p, step = shape.padding, shape.stride
+    padding = shape.padding
+    values = shape.bias_values()
+    bias = None if values is None else torch.from_numpy(values).to(weight)
+
+    def conv(x: Any, zeros: tuple[int, int]) -> Any:
+        return functional.conv2d(x, weight, bias, shape.stride, zeros, shape.dilation, shape.groups)
+
     if slicing is None:
-        return lambda x: functional.conv2d(x, weight, None, step, p, groups=shape.groups)
+        return lambda x: conv(x, (padding, padding))
     axis = ("height", "width").index(slicing)
-    size, outputs = (shape.height, shape.width)[axis], shape.out_size[axis]
+    size = (shape.height, shape.width)[axis]
+    outputs = shape.out_size[axis]
     if count > outputs:
         raise RuntimeError(f"{count} slices of an output whose {slicing} is {outputs}")
 
     def part(x: Any, first: int, end: int) -> Any:
-        low, high = first * step - p, (end - 1) * step - p + shape.k
-        x, edges = x.narrow(2 + axis, max(low, 0), min(high, size) - max(low, 0)), (max(-low, 0), max(high - size, 0))
+        low = first * shape.stride - padding
+        high = (end - 1) * shape.stride - padding + shape.span
+        start = min(max(low, 0), size)
+        length = max(min(high, size) - start, 0)
+        before = min(max(-low, 0), high - low)
+        edges = (before, high - low - before - length)
+        x = x.narrow(2 + axis, start, length)
         if any(edges):  # only at the image's border is the halo zeros
             x = functional.pad(x, edges if axis else (0, 0, *edges))
-        return functional.conv2d(x, weight, None, step, (p, 0) if axis else (0, p), groups=shape.groups)
+        return conv(x, (padding, 0) if axis else (0, padding))
 
     bounds = [outputs * i // count for i in range(count + 1)]
     return lambda x: torch.cat([part(x, *span) for span in itertools.pairwise(bounds)], 2 + axis)

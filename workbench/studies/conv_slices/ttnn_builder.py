@@ -39,11 +39,15 @@ class Builder:
             session.mesh.clear_program_cache()  # or earlier configurations fill L1_SMALL, and good ones are refused
         if self.tiled[0] is not x:
             self.tiled = (x, session.tensor(x.reshape(1, 1, -1, shape.cin), on_device=False))
-        weights, options = session.tensor(weight, tiled=False, on_device=False), self._options(shape, config)
+        weights = session.tensor(weight, tiled=False, on_device=False)
+        bias = shape.bias_values()
+        if bias is not None:
+            bias = session.tensor(bias.reshape(1, 1, 1, -1), tiled=False, on_device=False)
+        options = self._options(shape, config) | {"device": session.mesh}
 
         def conv(x: Any) -> Any:
-            nonlocal weights  # the first call prepares them, which a trace could not
-            y, (weights, _) = ttnn.conv2d(input_tensor=x, weight_tensor=weights, device=session.mesh, **options)
+            nonlocal weights, bias  # the first call prepares them, which a trace could not
+            y, (weights, bias) = ttnn.conv2d(input_tensor=x, weight_tensor=weights, bias_tensor=bias, **options)
             return y
 
         return session.capture(conv, self.tiled[1], calls=calls)
@@ -59,7 +63,7 @@ class Builder:
                 slice_type=getattr(ttnn, f"Conv2dDRAMSlice{slicing.title()}"), num_slices=count
             )
         return {
-            "batch_size": 1,
+            "batch_size": shape.batch,
             "input_height": shape.height,
             "input_width": shape.width,
             "in_channels": shape.cin,
@@ -67,6 +71,7 @@ class Builder:
             "kernel_size": (shape.k, shape.k),
             "stride": (shape.stride, shape.stride),
             "padding": (shape.padding, shape.padding),
+            "dilation": (shape.dilation, shape.dilation),
             "groups": shape.groups,
             "dtype": ttnn.float32,
             "conv_config": ttnn.Conv2dConfig(weights_dtype=ttnn.bfloat16, **settings),

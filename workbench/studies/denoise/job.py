@@ -34,6 +34,12 @@ class Job:
         return f"GR00T {self.config.title}" + ("" if self.true_size else " at a reduced size")
 
     @property
+    def shipped_shapes(self) -> bool:
+        """Whether the shapes are ones that the shipped config tables are meant to cover."""
+        p = self.params
+        return self.true_size and p.checkpoint is None and p.sample.lower() == "canonical"
+
+    @property
     def timed_stage(self) -> str:
         return "single" if self.params.trace_layout == "single" else "denoise"
 
@@ -43,7 +49,10 @@ class Job:
         policy = self.policy
         if not policy.dtypes <= set(available):
             policy = policy.all_in(available[0])
-        return dataclasses.replace(self, policy=policy, tiled=session.device.kind == "tt")
+        target = self.target
+        if grid := session.device.facts.get("grid"):  # firmware and dispatch decide it, as well as the board
+            target = target.model_copy(update={"grid": tuple(grid)})
+        return dataclasses.replace(self, policy=policy, target=target, tiled=session.device.kind == "tt")
 
     def _repr_html_(self) -> str:
         c = self.config
@@ -73,9 +82,9 @@ def prepare(run: Run[Params]) -> Job:
     p = run.params
     if p.port and (p.ladder or p.kernels != "plain"):
         raise WorkbenchError("ladder and kernels are for the built-in model: leave them out with a port")
-    if p.ops_csv:
-        tt_ops_csv.replays(p.ops_csv, roofline.card(p.target))
     target = roofline.card(p.target)
+    if p.ops_csv:
+        tt_ops_csv.read(p.ops_csv).require_card(target)
     policy = read_policy(p.policy)
     source = _source(run)
     c = source.config

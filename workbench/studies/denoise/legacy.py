@@ -2,15 +2,18 @@
 
 import collections
 import datetime
+import importlib.util
 import json
+from pathlib import Path
 from typing import Any
 
-from workbench import files, record
+from workbench import files, record, terminal
 from workbench.run import Run
 from workbench.studies.denoise.job import Job
 from workbench.studies.denoise.params import Params
 from workbench.studies.denoise.port import STEP
 from workbench.studies.denoise.tables import Resolved
+from workbench.timing import Timing
 from workbench.work import Work
 
 MIB = 1 << 20
@@ -18,14 +21,45 @@ REFERENCE_GBS = (512, 400)  # a p150's data sheet, and what a matmul reaches on 
 
 
 def write(run: Run[Params], job: Job, planned: Work, resolved: Resolved | None, stages: list[str]) -> None:
-    """Into the run folder, and into an explicit `out` as well."""
+    """Into the run folder, and into an explicit `out` as well. A headless run prints its bytes and shapes too."""
     run.require_open()
-    text = json.dumps(record.plain(payload(run, job, planned, resolved, stages)), indent=1, allow_nan=False)
-    folders, now = [run.folder, *filter(None, [run.params.out])], datetime.datetime.now()
+    result = payload(run, job, planned, resolved, stages)
+    terminal.show(*lines(result["meta"]))
+    text = json.dumps(record.plain(result), indent=1, allow_nan=False)
+    folders = [run.folder, *filter(None, [run.params.out])]
+    now = datetime.datetime.now()
     while (folders[-1] / (name := f"bench_denoise_{job.config.version}_{now:%Y%m%d-%H%M%S}.json")).exists():
         now += datetime.timedelta(seconds=1)  # never over an earlier run's
     for folder in folders:
         files.write_atomic(folder / name, text + "\n")
+
+
+def lines(meta: dict[str, Any]) -> list[str]:
+    nbytes = meta["bytes"]
+    by_dtype = ", ".join(f"{dtype} {mib:,.1f}" for dtype, mib in nbytes["by_dtype_mib"].items())
+    floors = ", ".join(f"{nbytes[f'floor_ms_{gbs}']:.2f} ms at {gbs} GB/s" for gbs in REFERENCE_GBS)
+    shown = [
+        f"weights streamed: {nbytes['total_mib']:,.1f} MiB, in {nbytes['n_steps']} steps over {nbytes['n_tensors']} "
+        f"tensors; {nbytes['shared_per_step_mib']:,.1f} MiB are read on every step",
+        f"MiB by dtype, each tensor once: {by_dtype}",
+        f"predicted time to read them: {floors}",
+    ]
+    if estimate := meta["estimate"]:
+        shown.append(
+            f"config tables: {estimate['n_matmuls']} matmuls a step, of which {estimate['n_probes']} are not yet "
+            f"timed; the others take {estimate['matmul_table_us_per_step']} µs"
+        )
+    for row in meta["sdpa"]:
+        q_chunk, k_chunk = row["chunks"]
+        shown.append(f"attention {row['cls']}: {row['sq']} x {row['sk']} x {row['d']}, chunks {q_chunk} x {k_chunk}")
+    return shown
+
+
+def _original_port_is_importable() -> bool:
+    """Only looked for: importing a package named models would run whatever the user keeps under that name."""
+    spec = importlib.util.find_spec("models")
+    folders = (spec and spec.submodule_search_locations) or []
+    return any(Path(folder, "experimental/gr00t/tt").is_dir() for folder in folders)
 
 
 def payload(run: Run[Params], job: Job, planned: Work, resolved: Resolved | None, stages: list[str]) -> dict[str, Any]:
@@ -34,6 +68,12 @@ def payload(run: Run[Params], job: Job, planned: Work, resolved: Resolved | None
     stage |= {f"floor_ms_{gbs}": round(nbytes[f"floor_ms_{gbs}"], 3) for gbs in REFERENCE_GBS}
     meta = {name: run.record[name] for name in ("implementation", "weights")} | {
         "run": run.folder.name,
+        "version": version,
+        "policy": job.policy.name,
+        "trace_layout": run.params.trace_layout,
+        "layout": run.record["params"]["layout"],
+        "embodiment": run.record["params"]["embodiment"],
+        "embodiment_id": job.weights.slot,
         "bytes": nbytes,
         "n_steps": job.config.steps,
         "trace_b_categories": sorted({spec.category for spec in planned.plan.values()}),
@@ -42,19 +82,25 @@ def payload(run: Run[Params], job: Job, planned: Work, resolved: Resolved | None
         else [],
         "estimate": resolved.estimate(version) if resolved else None,
     }
+    if run.params.dry_run:
+        meta["gr00t_tt_importable"] = _original_port_is_importable()
+    if stages:
+        meta |= {
+            "denoise_stage": "denoise" if "denoise" in stages else stages[-1],
+            "stage_names": stages,
+            "shape_key": f"{version}:{job.config.rows}x{len(job.sample.features)}",
+            "samples_ms": [],
+        }
     rows = [row for row in run.rows if not row.get("rung")]
     if row := next((row for row in rows if row.get("median_ms") and row["status"] == "ok"), None):
-        stage |= {"value": row["median_ms"], "p90": row["p90_ms"], "min": row["min_ms"], "dtype": row["dtype"]}
+        p90 = Timing(row["samples_ms"]).p90_ms  # a number here, however few the samples
+        stage |= {"value": row["median_ms"], "p90": p90, "min": row["min_ms"], "dtype": row["dtype"]}
         stage["effective_gbs"] = round(row["effective_gbs"], 1)
         # These floors are a p150's: no other device's time is divided by them.
         on_target = "p150" in run.record["device"]["name"] and row["total_bytes"] == planned.total_bytes
         for gbs in REFERENCE_GBS:
             stage[f"x_floor_{gbs}"] = round(row["median_ms"] / nbytes[f"floor_ms_{gbs}"], 3) if on_target else None
-        meta |= {"denoise_stage": "denoise" if "denoise" in stages else stages[-1], "stage_names": stages}
-        meta |= {
-            "shape_key": f"{version}:{job.config.rows}x{len(job.sample.features)}",
-            "samples_ms": row["samples_ms"],
-        }
+        meta["samples_ms"] = row["samples_ms"]
     return {
         "schema": "gr00t-tt-perf/1",
         "bench": "bench_denoise",

@@ -3,14 +3,14 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import pydantic
 import yaml
 from pydantic import PositiveInt
 
-from workbench import display, files, formats
-from workbench.errors import WorkbenchError
+from workbench import display, files, formats, wording
+from workbench.errors import RunWarning, WorkbenchError
 from workbench.parameters import Format, Strict
 from workbench.studies.denoise.job import Job
 from workbench.studies.denoise.port import Port
@@ -62,6 +62,9 @@ class Sdpa(Strict):
         return self
 
 
+R = TypeVar("R", Matmul, Sdpa)
+
+
 class Tables(Strict):
     matmuls: list[Matmul] = pydantic.Field(default_factory=list)
     sdpa: list[Sdpa] = pydantic.Field(default_factory=list)
@@ -89,6 +92,7 @@ class Resolved:
     tables: Tables
     matmuls: dict[str, tuple[OpCost, Matmul]]  # by the matrix's name
     sdpa: dict[str, Sdpa]  # by what is attended to
+    warnings: list[RunWarning] = dataclasses.field(default_factory=list)
 
     def matmul_rows(self) -> list[dict[str, Any]]:
         """One for each distinct shape."""
@@ -150,33 +154,51 @@ def sdpa_candidates(cls: str, sq: int, sk: int, d: int) -> list[Sdpa]:
 
 
 def resolve(port: Port, job: Job, costs: list[OpCost], strict: bool) -> Resolved | None:
-    """None where tables do not apply. A missing row is an error if `strict` at true size; else it is derived."""
+    """None where tables do not apply. A missing row is derived, but with `strict` not for the shipped layouts."""
     has_formats = job.policy.dtypes <= set(job.target.ceilings().tflops)
     if not (job.tiled and has_formats and hasattr(port, "tables")) or (tables := port.tables()) is None:
         return None
     tables = read(Path(tables)) if isinstance(tables, str | Path) else tables
     known: dict[tuple[Any, ...], Any] = {row.key: row for rows in (tables.matmuls, tables.sdpa) for row in rows}
+    derived: dict[tuple[Any, ...], tuple[Matmul | Sdpa, str]] = {}  # with the first op that needs each
 
-    def find(fallback: Any, user: str) -> Any:
-        if fallback.key not in known and strict and job.true_size:
-            where = job.params.tables or f"params/tables/{job.params.target}.yaml"
-            row = " ".join(
-                Tables(**{"sdpa" if isinstance(fallback, Sdpa) else "matmuls": [fallback]}).to_yaml().split()
-            )
-            raise WorkbenchError(
-                f"the config table has no row for {fallback.key}, which {user} needs; add to {where}: {row}"
-            )
+    def find(fallback: R, user: str) -> R:
+        if fallback.key not in known:
+            derived.setdefault(fallback.key, (fallback, user))
         return known.get(fallback.key, fallback)
 
-    c, cores, matmuls, sdpa = job.config, math.prod(job.target.grid or (8, 8)), {}, {}
+    cores = math.prod(job.target.grid or (8, 8))
+    matmuls = {}
     for cost in {cost.name: cost for cost in costs if cost.op == "linear"}.values():
         m, k, n = map(formats.round_up, cost.dims)
         matmuls[cost.name] = (cost, find(matmul_candidates(m, k, n, cost.dtype, cores)[0], cost.name))
+
+    c = job.config
     classes = {"self": "dit_self", "text": "dit_cross_text"}
+    sdpa = {}
     for which in sorted({c.keys_of(i) for i in range(c.blocks)}, key=lambda which: (which != "self", which)):
         keys = c.rows if which == "self" else len(job.sample.keys(which))
         shape = map(formats.round_up, (c.rows, keys, c.head_dim))
-        sdpa[which] = find(
-            sdpa_candidates(classes.get(which, f"dit_cross_{which}_{c.version}"), *shape)[0], f"{which} attention"
-        )
-    return Resolved(tables, matmuls, sdpa)
+        candidates = sdpa_candidates(classes.get(which, f"dit_cross_{which}_{c.version}"), *shape)
+        sdpa[which] = find(candidates[0], f"{which} attention")
+
+    if not derived or not job.true_size:
+        return Resolved(tables, matmuls, sdpa)
+    if strict and job.shipped_shapes and not job.params.tune:
+        raise WorkbenchError(_missing_rows(list(derived.values()), job))
+    text = (
+        f"the config table lacks {wording.plural(len(derived), 'row')}, derived here by rule of thumb: "
+        f"{wording.some(map(str, derived), 3)}; tune=true times their candidates on a card"
+    )
+    return Resolved(tables, matmuls, sdpa, [RunWarning("derived_config", text)])
+
+
+def _missing_rows(missing: list[tuple[Matmul | Sdpa, str]], job: Job) -> str:
+    row, user = missing[0]
+    where = job.params.tables or f"params/tables/{job.params.target}.yaml"
+    table = Tables(sdpa=[row]) if isinstance(row, Sdpa) else Tables(matmuls=[row])
+    text = f"the config table has no row for {row.key}, which {user} needs; add to {where}: "
+    text += " ".join(table.to_yaml().split())
+    if len(missing) > 1:
+        text += f" (it lacks {len(missing) - 1} more; tune=true derives them all, and writes the table)"
+    return text

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +16,9 @@ from workbench.errors import WorkbenchError
 from workbench.models.gr00t.weights import Weights
 from workbench.ops import Activation, Plan, Tensor
 from workbench.studies.denoise import tables
-from workbench.studies.denoise.tables import Matmul, Resolved, Sdpa
+from workbench.studies.denoise.tables import Matmul, R, Resolved, Sdpa
 
-R = TypeVar("R", Matmul, Sdpa)
-FUSED = {"relu": ("RELU",), "silu": ("SILU",), "gelu_tanh": ("GELU", 1.0)}
+FUSED = {"relu": "RELU", "silu": "SILU", "gelu_tanh": "GELU_TANH"}
 
 
 def matmul_config(row: Matmul, grid: tuple[int, int], act: str | None = None) -> Any:
@@ -27,7 +26,7 @@ def matmul_config(row: Matmul, grid: tuple[int, int], act: str | None = None) ->
         raise WorkbenchError(
             f"the table's row {row.key} needs {row.cores} cores, and this board has {math.prod(grid)}: set target"
         )
-    op, *arguments = FUSED[act] if act else (None,)
+    activation = ttnn.UnaryWithParam(getattr(ttnn.UnaryOpType, FUSED[act])) if act else None
     return ttnn.MatmulMultiCoreReuseMultiCast1DProgramConfig(
         compute_with_storage_grid_size=ttnn.CoreCoord(*grid),
         in0_block_w=row.in0_block_w,
@@ -36,7 +35,7 @@ def matmul_config(row: Matmul, grid: tuple[int, int], act: str | None = None) ->
         per_core_M=tables.tiles(row.m),
         per_core_N=row.per_core_n,
         fuse_batch=True,
-        fused_activation=op and ttnn.UnaryWithParam(getattr(ttnn.UnaryOpType, str(op)), *arguments),
+        fused_activation=activation,
         mcast_in0=True,
     )
 

@@ -24,7 +24,7 @@ MAX_OPS = 200_000
 FASTEST = {"blackhole": "p150", "wormhole": "n150"}
 ADVICE = {
     "memory": "keep its operands in L1, shard its weights in DRAM, or store them in fewer bits",
-    "compute": "tune its blocks, give it more cores, or lower its math fidelity",
+    "compute": "tune its blocks, give it more cores, or use the lowest fidelity that is accurate enough",
     "attention": "use one kernel, with chunks sized for its rows and keys",
     "norm": "shard it in L1, beside the op before it",
     "elementwise": "fuse it into the op before it, or keep its tensors in L1",
