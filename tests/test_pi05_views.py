@@ -55,12 +55,12 @@ def test_the_notebook(tmp_path):
     assert (fp8["numerics"], fp8["p50_ms"], fp8["floor_device"]) == ("emulated", None, "Jetson AGX Thor")
     assert fp8["calibration_samples"] == 2 and fp8["calibrate_ms"] > 0
     assert 0.9 < fp8["cos_vs_fp32_ref"] < bf16["cos_vs_fp32_ref"] < 1
-    assert len(bf16["samples_ms"]) == 50 and bf16["floor_device"] == record["device"]["name"]
+    assert len(bf16["samples_ms"]) == 60 and bf16["floor_device"] == record["device"]["name"]
     assert all(bf16[name] > 0 for name in ("p95_ms", "replay_p50_ms", "vision_ms", "prefix_ms", "expert_ms"))
     assert (len(fp8["error_by_dim"]), len(fp8["error_by_step"])) == (32, 10)
     assert [variant["calibration_samples"] for variant in record["summary"]["ablations"]] == [2, 1]
     assert "tiny" in record["finding"] and "synthetic observations" in record["finding"]
-    assert result.report.count("data:image/png") == 9
+    assert result.report.count("data:image/png") == 10
 
 
 @pytest.mark.slow
@@ -89,6 +89,7 @@ def test_a_dry_run_counts_true_size(tmp_path):
     rows = {(row["frontend"], row["num_views"]): row for row in measure.sweep(run, job, baselines.compute(job))}
     assert len(rows) == 12 and run.record["device"]["mode"] == "none"
     assert rows["torch_fp8", 2]["expert_floor_ms"] == pytest.approx(3.114e9 / 273e6, rel=0.01)
+    assert rows["torch_fp4", 3]["unfused_ms"] > rows["torch_fp4", 2]["unfused_ms"] + 1
     assert rows["torch_fp4", 2]["floor_ms"] < rows["torch_fp8", 2]["floor_ms"] < rows["torch_bf16", 2]["floor_ms"]
     assert "Nothing was measured" in findings.finding(run, job)
 
@@ -144,3 +145,17 @@ def test_the_finding_compares_nvfp4_with_fp8_case_by_case(tmp_path):
     run.add_row(frontend="torch_fp8", num_views=1, cosines=[0.99, 0.99], worst_cos=0.99)
     run.add_row(frontend="jax_fp4", num_views=1, cosines=[0.5, 0.5], worst_cos=0.5)
     assert "is 3 times FP8's (2 to 4 over 2 cases)" in findings.finding(run, job)
+    run.add_row(frontend="torch_fp4", num_views=1, cosines=[0.98, 0.995], worst_cos=0.98)
+    assert "do not tell NVFP4's error from FP8's" in findings.finding(run, job)
+
+
+@pytest.mark.parametrize(
+    ("second", "said"),
+    [([80, 92, 105], "is within the noise (-30 to 10 ms)"), ([120, 125, 130], "adds 25 ms (10 to 35 ms)")],
+)
+def test_a_cameras_cost_has_its_interval_and_no_sign_within_the_noise(tmp_path, second, said):
+    run, job = start(tmp_path)
+    for views, samples in ((1, [95, 100, 110]), (2, second)):
+        timing = wb.Timing(samples)
+        run.add_measurement(timing, frontend="torch_bf16", num_views=views, p50_ms=timing.median_ms, control_hz=1)
+    assert said in findings.finding(run, job)

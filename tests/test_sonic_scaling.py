@@ -12,7 +12,7 @@ import workbench as wb
 from workbench import hardware
 from workbench.models.sonic import standin
 from workbench.onnx_batch import convert
-from workbench.studies.sonic_scaling import Params, answers, engines, figures, measure, search, workload
+from workbench.studies.sonic_scaling import Params, answers, engines, findings, measure, plots, search, steps, workload
 
 QUICK = {"size": "tiny", "batch": "3,40", "repeats": 3, "max_batch": 4, "hz": 1, "device": "cpu"}
 PORT = """
@@ -123,11 +123,11 @@ def test_every_sample_policy(name, shared, tmp_path):
     assert run.record["weights"].startswith("checkpoint")
 
 
-def test_weights_that_stay_in_the_cache_are_no_part_of_the_floor(tmp_path):
-    run, (result,), *_ = study(tmp_path, engines="ort_cpu", batch=1, max_batch=1)
-    if not run.device.facts["cache_bytes"]:
-        pytest.skip("this host does not tell the size of its cache")
-    assert run.rows[0]["floor_ms"] == pytest.approx(result.flops / result.ceilings.tflops["float32"] / 1e9)
+def test_the_floor_grows_with_the_batch_from_that_of_the_weights(tmp_path):
+    run, (result,), *_ = study(tmp_path, engines="ort_cpu", batch="1,64", max_batch=1)
+    one, many = run.rows
+    assert (one["total_bytes"], 64 * one["flops"]) == (many["total_bytes"], many["flops"])
+    assert 0 < one["floor_ms"] < many["floor_ms"] == result.floor_ms(64) <= many["unfused_ms"]
 
 
 def test_a_policy_with_a_selector_a_state_and_a_discrete_output(tmp_path):
@@ -242,11 +242,17 @@ def test_the_crossover_ignores_a_lucky_win():
 
 def test_the_finding_with_a_gpu(tmp_path):
     def result(engine, device, copies, start_ms, ms_a_row):
-        labels = {"engine": engine, "dtype": "tf32", "device": device, "host_copies": copies}
+        labels = {
+            "engine": engine,
+            "dtype": "tf32",
+            "device": device,
+            "host_copies": copies,
+            "implementation": "builtin",
+        }
         ms = start_ms + 64 * ms_a_row
         row = {"batch": 64, "ms_per_tick": ms, "median_ms": ms, "samples_ms": [ms], "env_steps_per_s": 64e3 / ms}
         found = search.largest_batch(lambda batch, count: [start_ms + batch * ms_a_row] * count, 20, 4096)
-        return measure.Result(labels, True, None, 0, 0, [row | {"envs_at_50hz": 1}], found)
+        return steps.Result(labels, [row | {"envs_at_50hz": 1}], found)
 
     results = [
         result("ort_cpu", "cpu", True, 0, 1),
@@ -255,9 +261,9 @@ def test_the_finding_with_a_gpu(tmp_path):
     ]
     finding, summary = answers.conclude(start(tmp_path, hz=50), workload.Policy("p.onnx", False, ()), results)
     assert (summary["max_envs_within_deadline"], summary["gpu_overtakes_cpu_at_batch"]) == (4096, 8)
-    assert "torch tf32 (builtin, host copies left out)" in finding
+    assert "torch tf32 (built-in implementation, host copies left out)" in finding
     assert "ort_cuda tf32 overtakes the CPU from batch 8" in finding
-    assert len(figures.scaling(results, 50).legends[0].texts) == 6
+    assert len(plots.scaling(results, 50).legends[0].texts) == 6
 
 
 @pytest.mark.parametrize(
@@ -265,8 +271,30 @@ def test_the_finding_with_a_gpu(tmp_path):
 )
 def test_the_finding_when_one_environment_is_late(tmp_path, ticks, cause):
     found = search.largest_batch(lambda batch, count: [batch * ticks[i % 8] for i in range(count)], 20, 64)
-    labels = {"engine": "ort_cpu", "dtype": "float32", "device": "cpu", "host_copies": True}
-    results = [measure.Result(labels, True, None, 0, 0, [], found)]
+    labels = {
+        "engine": "ort_cpu",
+        "dtype": "float32",
+        "device": "cpu",
+        "host_copies": True,
+        "implementation": "builtin",
+    }
+    results = [steps.Result(labels, [], found)]
     finding, summary = answers.conclude(start(tmp_path, hz=50), workload.Policy("p.onnx", False, ()), results)
     assert summary["max_envs_within_deadline"] == 0
     assert cause in finding
+
+
+def test_an_answer_that_jitter_set_says_so(tmp_path):
+    found = search.largest_batch(lambda batch, count: [batch * (0.1 if i % 8 else 2) for i in range(count)], 20, 1000)
+    labels = {
+        "engine": "ort_cpu",
+        "dtype": "float32",
+        "device": "cpu",
+        "host_copies": True,
+        "implementation": "builtin",
+    }
+    run = start(tmp_path, hz=50)
+    finding = findings.finding(
+        run.record, run.params, workload.Policy("p", False, ()), [steps.Result(labels, [], found)]
+    )
+    assert finding.startswith("p sustains at least 10 environments") and "but jitter set the answer" in finding

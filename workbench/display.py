@@ -3,12 +3,13 @@
 import html
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 MOST_ROWS = 1000
+Rows: TypeAlias = pd.DataFrame | Iterable[Mapping[str, Any]]
 
 
 def number(value: Any) -> str:
@@ -59,11 +60,18 @@ def _html(names: Sequence[Any], lines: Sequence[Sequence[Any]]) -> str:
     return f"<table><thead><tr>{cells('th', names)}</tr></thead><tbody>{body}</tbody></table>"
 
 
-def table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame, *columns: str) -> Table:
+def table(rows: Rows, *columns: str) -> Table:
     """The columns named, or else all but samples. A column with no value in it is left out."""
     frame = Table(rows if isinstance(rows, pd.DataFrame) else list(rows))
     names = columns or [name for name in frame if not str(name).endswith("samples_ms")]
     return frame[[name for name in names if name in frame and frame[name].notna().any()]]
+
+
+def records(frame: Rows) -> list[dict[str, Any]]:
+    """The rows of a DataFrame as dicts, with None for what a row lacks."""
+    if not isinstance(frame, pd.DataFrame):
+        return [dict(row) for row in frame]
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
 class Note(str):

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from workbench import record, wording
+from workbench import display, record, wording
 from workbench.roofline import Ceilings
 from workbench.timing import Timing
 from workbench.work import Work
@@ -144,8 +144,7 @@ def _labels(frame: pd.DataFrame, by: Sequence[str]) -> list[str]:
         several = [name for name in ("study", "run") if name in frame and frame[name].nunique() > 1]
         key = ["label"] if "label" in frame else frame.attrs.get("row_key", ())
         columns = [*several, *key]
-    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    return list(record.by_label(rows, columns))
+    return list(record.by_label(display.records(frame), columns))
 
 
 @styled
@@ -203,7 +202,7 @@ def time_against_floor(frame: pd.DataFrame, by: Sequence[str] = ()) -> Plot | No
 def error_by_depth(frame: pd.DataFrame) -> Plot | None:
     """Each tap's error, in execution order. Of several runs the last is drawn whole, and the others' chained error.
 
-    `frame` is `run.table()`, or any part of `wb.load_runs()`. None where no tap differs from the reference.
+    `frame` is `run.table()`, or any part of `wb.load_runs()`. None where no tap has an error to draw.
     """
     if "tap" not in frame:
         return None
@@ -212,10 +211,10 @@ def error_by_depth(frame: pd.DataFrame) -> Plot | None:
     *earlier, latest = runs
     taps = runs[latest]
     errors = np.concatenate([_numbers(taps, "rel_l2"), _numbers(taps, "local_rel_l2")])
-    if not (errors > 0).any():
+    if np.isnan(errors).all():
         return None
     limits = _numbers(taps, "limit")
-    least = limits[limits > 0].min() / 10 if (limits > 0).any() else errors[errors > 0].min()
+    least = limits[limits > 0].min() / 10 if (limits > 0).any() else errors[errors > 0].min(initial=1e-6)
     place = {tap: i for i, tap in enumerate(taps.tap)}
     fig, ax = figure(height=1.7 + 0.19 * min(len(taps), MOST_TAP_NAMES))
     size = 4.5 if len(taps) <= MOST_TAP_NAMES else 2.5

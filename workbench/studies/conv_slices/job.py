@@ -66,6 +66,11 @@ class Job:
         """Ten calls hide a launch's cost. A CPU has none to hide, and nothing else is timed."""
         return self.params.calls or (10 if self.device.kind != "cpu" and self.device.mode == "real" else 1)
 
+    @property
+    def warmup(self) -> int:
+        """On a CPU, the calls that checked the trace have warmed it."""
+        return 0 if self.device.kind == "cpu" else 1
+
     def served(self, name: str) -> str:
         """What savings are counted against."""
         return self.shapes[name].served or self.baseline
@@ -82,8 +87,7 @@ class Job:
 def load_builder(params: Params, device: hardware.Device) -> Builder:
     if params.port:
         builder = ports.load(params.port)(params, device)
-        if missing := [name for name in ("configs", "capture") if not hasattr(builder, name)]:
-            raise WorkbenchError(f"the port {params.port} has no {' or '.join(missing)}")
+        ports.require_members(builder, ("configs", "capture"), params.port)
         return builder
     module, extra = ("ttnn_builder", "ttnn") if device.kind == "tt" else ("torch_builder", "torch")
     return require(f"workbench.studies.conv_slices.{module}", extra).Builder(params, device)
@@ -91,7 +95,9 @@ def load_builder(params: Params, device: hardware.Device) -> Builder:
 
 def prepare(run: Run[Params]) -> Job:
     """Check the shapes and the names, then lock the device. Only the workers open it."""
-    p, device, known = run.params, hardware.resolve(run.params.device), shapes.read(run.params.shapes)
+    p = run.params
+    device = hardware.resolve(p.device)
+    known = shapes.read(p.shapes)
     builder = load_builder(p, device)
     chosen = {name: known[name] for name in known if p.only is None or name in _names("only", p.only, known)}
     chosen = {name: shape.tiny() if p.size == "tiny" else shape.model_copy() for name, shape in chosen.items()}
@@ -102,7 +108,10 @@ def prepare(run: Run[Params]) -> Job:
     for name, shape in chosen.items():
         hardware.require_memory(16 * shape.nbytes, f"the shape {name}")  # with the reference, and the checks in float64
         if shape.served and shape.served not in builder.configs:
-            run.warn(f"{name} is served as {shape.served}, which {device.spec} lacks: savings count against {baseline}")
+            run.warn(
+                f"{name} is served as {shape.served}, which {device.spec} lacks: savings count against {baseline}",
+                "parameter",
+            )
             shape.served = None
     return Job(p, run.claim(), chosen, list(dict.fromkeys([baseline, *configs])), dict(builder.configs))
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench import display
+from workbench import display, wording
+from workbench.display import Rows
 from workbench.models.pi05.config import SIZES, shapes
 from workbench.record import Row
 from workbench.run import Run
@@ -29,10 +30,10 @@ def published_series() -> dict[str, pd.DataFrame]:
     }
 
 
-def by_frontend(rows: Sequence[Row], field: str, key: str = "frontend") -> dict[str, list[Row]]:
+def by_frontend(rows: Rows, field: str, key: str = "frontend") -> dict[str, list[Row]]:
     """The rows that have `field`, in order of views."""
     groups: dict[str, list[Row]] = {}
-    for row in rows:
+    for row in display.records(rows):
         if row.get(field) is not None:
             groups.setdefault(row[key], []).append(row)
     return {name: sorted(group, key=lambda row: row["num_views"]) for name, group in groups.items()}
@@ -64,10 +65,8 @@ def overview(run: Run[Params], job: Job) -> display.Table:
 
 
 def speed(rows: Sequence[Row]) -> display.Table:
-    dry = ("total_bytes", "flops", "floor_ms") * all("calibrate_ms" not in row for row in rows)
-    return display.table(
-        rows, "frontend", "num_views", "numerics", "calibrate_ms", "p50_ms", "p95_ms", "replay_p50_ms", *dry
-    )
+    columns = ["p50_ms", "p95_ms", "x_floor", "floor_ms", "unfused_ms", "floor_device", "replay_p50_ms", "calibrate_ms"]
+    return display.table(rows, "frontend", "num_views", "numerics", *columns)
 
 
 def accuracy(rows: Sequence[Row]) -> display.Table | None:
@@ -85,108 +84,143 @@ def work(true_size: Sequence[Row]) -> display.Table:
     return display.table(
         {name: row[name] for name in ("precision", "num_views", "prefix_tokens")}
         | {"GB of weights read": row["total_bytes"] / 1e9, "TFLOP": row["flops"] / 1e12}
-        | {f"predicted floor on {row['floor_device']}, ms": row["floor_ms"]}
+        | {f"predicted floor on {row['floor_device']}, ms": row["floor_ms"], "unfused estimate, ms": row["unfused_ms"]}
         | {"prefix waits for": row["prefix_binds"], "expert waits for": row["expert_binds"]}
         for row in true_size
     )
 
 
-def camera_costs(rows: Sequence[Row], true_size: Sequence[Row] = ()) -> list[Row]:
+def _step(before: Row, after: Row, field: str) -> Row:
+    """What each camera adds between two rows. A measured one has the interval that the two medians' leave it."""
+    cameras = after["num_views"] - before["num_views"]
+    cost = {"views": f"{before['num_views']} to {after['num_views']}", "ms": (after[field] - before[field]) / cameras}
+    if field == "p50_ms":
+        cost["low"] = (after["ci_low_ms"] - before["ci_high_ms"]) / cameras
+        cost["high"] = (after["ci_high_ms"] - before["ci_low_ms"]) / cameras
+    return cost
+
+
+def camera_costs(rows: Rows, true_size: Rows = ()) -> list[Row]:
     """Milliseconds for one more camera, between each view count and the next, from every kind of source."""
-    costs = []
-
-    def add(kind: str, name: str, points: Sequence[tuple[Any, ...]]) -> None:
-        for (n, ms, *before), (next_n, next_ms, *after) in itertools.pairwise(points):
-            step = next_n - n
-            spread = {"low": (after[0] - before[1]) / step, "high": (after[1] - before[0]) / step} if before else {}
-            costs.append(
-                {"kind": kind, "name": name, "views": f"{n} to {next_n}", "ms": (next_ms - ms) / step} | spread
-            )
-
-    for name, group in by_frontend(rows, "p50_ms").items():
-        add("measured", name, [(r["num_views"], r["p50_ms"], r["ci_low_ms"], r["ci_high_ms"]) for r in group])
+    series = [("measured", name, "p50_ms", group) for name, group in by_frontend(rows, "p50_ms").items()]
     for name, group in by_frontend(true_size, "floor_ms", "precision").items():
-        add("predicted", f"{name} floor, {group[0]['floor_device']}", [(r["num_views"], r["floor_ms"]) for r in group])
+        series.append(("predicted", f"{name} floor, {group[0]['floor_device']}", "floor_ms", group))
+        series.append(("predicted", f"{name} unfused estimate", "unfused_ms", group))
     for name, frame in published_series().items():
-        add("published", name, [(int(n), ms) for n, ms in zip(frame.views, frame.ms, strict=True)])
+        points = [{"num_views": int(views), "ms": ms} for views, ms in zip(frame.views, frame.ms, strict=True)]
+        series.append(("published", name, "ms", points))
+    costs = []
+    for kind, name, field, points in series:
+        costs += [{"kind": kind, "name": name} | _step(*pair, field) for pair in itertools.pairwise(points)]
     return costs
 
 
 def summary(job: Job, rows: Sequence[Row]) -> dict[str, Any]:
-    measured = [cost for cost in camera_costs(rows) if cost["kind"] == "measured"]
+    timed = by_frontend(rows, "p50_ms")
+    cameras = {name: _step(group[0], group[-1], "p50_ms") for name, group in timed.items() if len(group) > 1}
     return {
         "size": job.size,
         "observations": str(job.params.observations or "synthetic"),
-        "ms_per_camera": {
-            name: float(np.mean([cost["ms"] for cost in measured if cost["name"] == name]))
-            for name in dict.fromkeys(cost["name"] for cost in measured)
-        },
+        "ms_per_camera": {name: cost["ms"] for name, cost in cameras.items()},
+        "ms_per_camera_interval": {name: (cost["low"], cost["high"]) for name, cost in cameras.items()},
         "worst_cos": {name: min(r["worst_cos"] for r in g) for name, g in by_frontend(rows, "worst_cos").items()},
     }
 
 
+def headline_row(rows: Sequence[Row]) -> Row | None:
+    """The cell with the most views, of the frontend that was timed at the most view counts, and then fastest."""
+    group = _headline_group(rows)
+    return group[-1] if group else None
+
+
+def _headline_group(rows: Sequence[Row]) -> list[Row]:
+    groups = by_frontend(rows, "p50_ms").values()
+    return min(groups, key=lambda group: (-len(group), group[-1]["p50_ms"]), default=[])
+
+
 def _views(rows: Sequence[Row]) -> str:
     counts = [row["num_views"] for row in rows]
-    return f"{' / '.join(map(str, counts))} view{'s' * (counts != [1])}"
+    return "1 view" if counts == [1] else f"{' / '.join(map(str, counts))} views"
 
 
 def _figures(rows: Sequence[Row], field: str) -> str:
-    return " / ".join(f"{row[field]:,.0f}" if row[field] >= 100 else f"{row[field]:.3g}" for row in rows)
+    return " / ".join(wording.figure(row[field]) for row in rows)
 
 
-def _four_bit_cost(rows: Sequence[Row]) -> str | None:
+def _camera(group: Sequence[Row]) -> str:
+    if len(group) < 2:
+        return ""
+    cost = _step(group[0], group[-1], "p50_ms")
+    interval = f"{wording.figure(cost['low'])} to {wording.ms(cost['high'])}"
+    if min(len(row["samples_ms"]) for row in (group[0], group[-1])) < 2:
+        return "One sample a cell does not tell what a camera costs."
+    if cost["low"] <= 0 <= cost["high"]:
+        return f"The cost of a camera is within the noise ({interval})."
+    if cost["high"] < 0:
+        return "More cameras took less time, so something else was slowing the device: measure again."
+    return f"A camera adds {wording.ms(cost['ms'])} ({interval})."
+
+
+def _four_bit_cost(rows: Sequence[Row]) -> str:
     """NVFP4's error over FP8's, case by case, in the same framework and with the same views."""
     cosines = {(r["frontend"], r["num_views"]): r["cosines"] for r in rows if r.get("worst_cos")}
-    ratios = [
-        (1 - narrow) / (1 - wide)
-        for (name, views), found in cosines.items()
-        if name.endswith("fp4")
-        for narrow, wide in zip(found, cosines.get((name.replace("fp4", "fp8"), views), ()), strict=False)
-        if wide < 1
-    ]
+    ratios = []
+    for (name, views), narrow in cosines.items():
+        if name.endswith("fp4"):
+            wide = cosines.get((name.replace("fp4", "fp8"), views), ())
+            ratios += [(1 - fp4) / (1 - fp8) for fp4, fp8 in zip(narrow, wide, strict=False) if fp8 < 1]
     if not ratios:
-        return None
+        return ""
     low, median, high = np.percentile(ratios, (0, 50, 100))
-    spread = f" ({low:.2g} to {high:.2g} over {len(ratios)} cases)" * (len(ratios) > 1)
-    return f"NVFP4's error, as 1 - cosine, is {median:.2g} times FP8's{spread}."
+    if len(ratios) == 1:
+        return "One case does not tell NVFP4's error from FP8's: raise accuracy_samples."
+    spread = f"{low:.2g} to {high:.2g} over {len(ratios)} cases"
+    if low <= 1 <= high:
+        return f"These cases do not tell NVFP4's error from FP8's: as 1 - cosine, their ratio is {spread}."
+    return f"NVFP4's error, as 1 - cosine, is {median:.2g} times FP8's ({spread})."
+
+
+def _plan(job: Job, rows: Sequence[Row]) -> str:
+    groups = {name.split("_")[1]: group for name, group in by_frontend(rows, "floor_ms").items()}
+    first = next(iter(groups.values()))
+    listed = "; ".join(f"{_figures(group, 'floor_ms')} ms in {name}" for name, group in groups.items())
+    unfused = "; ".join(f"{_figures(group, 'unfused_ms')} ms" for group in groups.values())
+    tflop = " / ".join(f"{row['flops'] / 1e12:.3g}" for row in first)
+    return (
+        f"For {_views(first)}, the predicted floor of {model_name(job)} on {job.target.device} is {listed}. "
+        f"With no op fused, the estimates are {unfused}. The built-in model counts {tflop} TFLOP. Nothing was measured."
+    )
 
 
 def finding(run: Run[Params], job: Job) -> str:
-    rows, totals = run.rows, summary(job, run.rows)
-    who = "built-in model" if run.record["implementation"] == "builtin" else f"port {run.record['implementation']}"
-    who += "" if job.params.kernels == "plain" else f" ({job.params.kernels} kernels on torch)"
+    rows = run.rows
     if job.device is None:
-        groups = {name.split("_")[1]: group for name, group in by_frontend(rows, "floor_ms").items()}
-        first = next(iter(groups.values()))
-        listed = "; ".join(f"{_figures(group, 'floor_ms')} ms in {name}" for name, group in groups.items())
-        tflop = " / ".join(f"{row['flops'] / 1e12:.3g}" for row in first)
-        return (
-            f"Dry run of {model_name(job)}, counted on the built-in model: {tflop} TFLOP for {_views(first)}. "
-            f"The predicted floor on {job.target.device} is {listed}. Nothing was measured."
-        )
-
-    where = job.device.name + ("" if job.device.mode == "real" else f" ({job.device.mode})")
-    opening, timed = f"The {who} ran on {where} as {model_name(job)}.", by_frontend(rows, "p50_ms")
-    if timed:
-        name, group = min(timed.items(), key=lambda item: (-len(item[1]), item[1][-1]["p50_ms"]))
-        camera = totals["ms_per_camera"].get(name)
+        return _plan(job, rows)
+    who = wording.who(run.record)
+    if job.params.kernels != "plain":
+        who += f", {job.params.kernels} kernels on torch"
+    where = f"On {wording.where(run.record)}"
+    if group := _headline_group(rows):
+        last = group[-1]
         parts = [
-            f"{opening} {name} takes {_figures(group, 'p50_ms')} ms for {_views(group)}"
-            + ("" if camera is None else f": {camera:+.3g} ms a camera")
-            + f". It sustains {group[-1]['control_hz']:.3g} inferences a second with {_views(group[-1:])}."
+            f"{where}, {last['frontend']} ({who}) takes {_figures(group, 'p50_ms')} ms for {_views(group)} "
+            f"of {model_name(job)}.",
+            _camera(group),
+            f"With {_views([last])} it sustains {last['control_hz']:.3g} inferences a second.",
         ]
     else:
-        parts = [f"{opening} No cell has a time."]
-    if totals["worst_cos"]:
-        listed = ", ".join(f"{cosine:.5f} for {name}" for name, cosine in totals["worst_cos"].items())
-        data = f"{'synthetic' if job.synthetic else 'checkpoint'} weights"
-        data += "" if job.params.observations else " and synthetic observations"
+        parts = [f"{where}, no cell of {model_name(job)} ({who}) has a time."]
+    if worst := summary(job, rows)["worst_cos"]:
+        listed = ", ".join(f"{cosine:.5f} for {name}" for name, cosine in worst.items())
+        data = wording.weights(run.record)
+        if not job.params.observations:
+            data += " and synthetic observations"
         parts.append(f"On {data}, the worst cosine to float32 is {listed}.")
-    if verdict := _four_bit_cost(rows):
-        parts.append(verdict)
-    if emulated := list(dict.fromkeys(row["frontend"] for row in rows if row.get("numerics") == "emulated")):
-        parts.append(f"Emulated, so not timed: {', '.join(emulated)}.")
-    if missing := [row for row in rows if row["status"] != "ok"]:
-        listed = ", ".join(f"{row['frontend']} with {_views([row])} ({row['status']})" for row in missing[:3])
-        parts.append(f"{len(missing)} of {len(rows)} cells are not ok: {listed}{', ...' * (len(missing) > 3)}.")
-    return " ".join(parts)
+    parts.append(_four_bit_cost(rows))
+    if emulated := [row["frontend"] for row in rows if row.get("numerics") == "emulated"]:
+        parts.append(f"Emulated, so not timed: {wording.some(emulated, 6)}.")
+    if missing := [
+        f"{row['frontend']} with {_views([row])} ({row['status']})" for row in rows if row["status"] != "ok"
+    ]:
+        parts.append(f"{len(missing)} of {len(rows)} cells are not ok: {wording.some(missing, 3)}.")
+    return " ".join(filter(None, parts))

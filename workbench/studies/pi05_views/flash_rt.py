@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from workbench import arrays
-from workbench.errors import WorkbenchError, one_line
+from workbench.errors import RunWarning, WorkbenchError, one_line
 from workbench.models.pi05.inputs import SINGLE_KEYS, clean_prompt
 from workbench.studies.pi05_views.port import Request, seeded_noise
 
@@ -82,7 +82,9 @@ class FlashRT:
         self.pipe.set_prompt(request.tokens if self.arch == "thor" else clean_prompt(request.prompt or ""))
         self.facts: dict[str, Any] = {"flash_rt_class": found.__name__, "warnings": []}
         if self.arch == "thor" and request.precision == "bf16":
-            self.facts["warnings"].append("without FP8, FlashRT on Thor computes in fp16, not bf16")
+            self.facts["warnings"].append(
+                RunWarning("fallback", "without FP8, FlashRT on Thor computes in fp16, not bf16")
+            )
 
     def calibrate(self, observations: Sequence[np.ndarray], percentile: float) -> None:
         self.pipe.calibrate([observation(images) for images in observations], percentile=percentile)

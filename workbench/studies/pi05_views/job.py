@@ -46,6 +46,10 @@ class Job:
         return isinstance(self.weights["torch"], Synthetic)
 
     @property
+    def mode(self) -> str:
+        return self.device.mode if self.device else "none"
+
+    @property
     def slow(self) -> bool:
         """At true size on two CPU cores, an emulated cell takes half an hour."""
         return self.size == "full" and self.device is not None and self.device.kind == "cpu"
@@ -65,13 +69,13 @@ class Job:
         return Layout(self.weights["torch"], self.tokens, views)
 
     def request(self, frontend: str, views: int) -> Request:
-        p, (framework, precision) = self.params, frontend.split("_")
-        assert self.device
+        p = self.params
+        framework, precision = frontend.split("_")
         return Request(
             framework=framework,
             precision=precision,
             num_views=views,
-            device=self.device.spec,
+            device=self.device.spec if self.device else p.device,
             weights=self.weights[framework],
             checkpoint=p.jax_checkpoint if framework == "jax" else p.checkpoint,
             tokens=self.tokens,
@@ -119,7 +123,7 @@ def prepare(run: Run[Params]) -> Job:
     }
     job = Job(p, device, target, size, weights, tokens, text, observations, reference)
     if device is None:
-        run.use_device(hardware.Device(roofline.card(p.target).kind, target.device, "none"))
+        run.use_device(roofline.card(p.target).device())
         return job
     if device.kind != "cuda":  # a GPU's free memory is known only in its worker
         needed = floors.memory_bytes(job.layout(p.views[-1]), "float32")
@@ -154,7 +158,7 @@ def _weights(run: Run[Params], device: hardware.Device | None) -> tuple[str, dic
     true_size = found[0].config == dataclasses.replace(SIZES["full"], horizon=p.horizon)
     size = "full" if true_size else "checkpoint"
     if p.size not in ("auto", size):
-        run.warn(f"size={p.size} was not used: the dimensions are those of {found[0].path}")
+        run.warn(f"size={p.size} was not used: the dimensions are those of {found[0].path}", "parameter")
     return size, {"torch": found[0], "jax": found[-1]}
 
 
@@ -178,7 +182,10 @@ def _prompt(run: Run[Params], config: Config, reference: inputs.Reference | None
         prompt = (p.observations and inputs.stored_prompt(p.observations)) or DEFAULT_TEXT
     if prompt is None:
         if p.checkpoint or p.jax_checkpoint:
-            run.warn("the prompt is 13 placeholder token ids: give prompt or tokenizer for one that the model knows")
+            run.warn(
+                "the prompt is 13 placeholder token ids: give prompt or tokenizer for one that the model knows",
+                "parameter",
+            )
         return [token % config.vocabulary for token in PLACEHOLDER_TOKENS], None
     tokens = _tokenize(prompt, p.tokenizer) if isinstance(prompt, str) else prompt
     if reference and tokens != reference.tokens:
@@ -195,10 +202,15 @@ def _tokenize(text: str, tokenizer: Path | None) -> list[int]:
 def _warn(run: Run[Params], job: Job) -> None:
     p = run.params
     if (count := min(map(len, job.observations.values()))) < p.calibration_samples:
-        run.warn(f"{p.observations} gives {count} of the {p.calibration_samples} calibration samples asked for")
+        run.warn(
+            f"{p.observations} gives {count} of the {p.calibration_samples} calibration samples asked for", "parameter"
+        )
     if job.reference and len(job.reference.images) not in p.views:
-        run.warn(f"{p.reference} is for {len(job.reference.images)} views, so only its prompt was used")
+        run.warn(f"{p.reference} is for {len(job.reference.images)} views, so only its prompt was used", "parameter")
     elif job.reference and p.port == FLASH_RT:
-        run.warn(f"FlashRT cannot be given the noise of {p.reference}: the reference for its images was computed here")
+        run.warn(
+            f"FlashRT cannot be given the noise of {p.reference}: the reference for its images was computed here",
+            "parameter",
+        )
     elif job.reference and job.synthetic:
-        run.warn(f"{p.reference} is compared with synthetic weights: give the checkpoint that made it")
+        run.warn(f"{p.reference} is compared with synthetic weights: give the checkpoint that made it", "parameter")

@@ -3,11 +3,11 @@
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, ticker
+from matplotlib import colormaps
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba
 
-from workbench import plots
+from workbench import display, plots
 from workbench.models.ptv3 import boxes as box_decoder
 from workbench.models.ptv3.config import SEG_CLASSES
 from workbench.models.ptv3.port import Setup
@@ -17,6 +17,7 @@ BOXES_SHOWN = 40
 GAINS_SHOWN = 10
 
 
+@plots.styled
 def buckets(setup: Setup) -> plots.Plot:
     fig, ax = plots.figure(height=2.3)
     names = [f"level {s}, {setup.config.voxel * 2**s:g} m" for s in range(len(setup.capacities))]
@@ -32,37 +33,10 @@ def buckets(setup: Setup) -> plots.Plot:
 
 
 def depth(comparison: Comparison) -> plots.Plot | None:
-    rows = [row for row in comparison.rows if row["tap"] in comparison.reference]
-    if all(row.get("local_rel_l2") is None for row in rows):
-        return None
-    fig, ax = plots.figure(height=1.5 + 0.19 * len(rows))
-    least = min(row["limit"] for row in rows if row.get("limit")) / 10  # an error of zero is drawn here
-
-    def series(key: str) -> tuple[np.ndarray, range]:
-        return np.maximum(np.array([row.get(key) for row in rows], float), least), range(len(rows))
-
-    ax.plot(*series("rel_l2"), "o-", color=plots.BLUE, ms=4, lw=1, label="chained")
-    ax.plot(*series("local_rel_l2"), "s", color=plots.ORANGE, ms=5, label="local")
-    ax.plot(
-        *series("sound_rel_l2"), "+", color="black", ms=6, mew=0.8, label=f"sound {comparison.dtype} port (emulated)"
-    )
-    ax.plot(*series("limit"), "|", color=plots.RED, ms=11, mew=1.8, label="local limit")
-    for i, row in enumerate(rows):
-        if row["status"] == "wrong":
-            ax.axhspan(i - 0.5, i + 0.5, color=plots.RED, alpha=0.15, lw=0)
-    plots.log_scale(ax, "x")
-    ax.xaxis.set_minor_formatter(
-        ticker.NullFormatter() if np.ptp(np.log10(ax.get_xlim())) > 1.6 else ax.xaxis.get_minor_formatter()
-    )
-    names = [row["tap"] + ("" if row["status"] == "ok" else f" ({row['status']})") for row in rows]
-    ax.set_yticks(range(len(rows)), names, fontsize=8.5)
-    clipped = any(row.get(key) is not None and row[key] < least for row in rows for key in ("rel_l2", "local_rel_l2"))
-    unit = "relative L2 error" + (f" (drawn at {least:.0e} where it is less)" if clipped else "")
-    ax.set(ylim=(len(rows) - 0.4, -0.6), xlabel=unit, title="Error along the depth")
-    fig.legend(loc="outside lower center", ncols=4)
-    return fig
+    return plots.error_by_depth(display.table(comparison.rows))
 
 
+@plots.styled
 def gains(comparison: Comparison) -> plots.Plot | None:
     groups: dict[str, dict[str, float]] = {}
     for row in comparison.rows:
@@ -81,6 +55,7 @@ def gains(comparison: Comparison) -> plots.Plot | None:
     return fig
 
 
+@plots.styled
 def labels(comparison: Comparison) -> plots.Plot:
     frame, truth = comparison.model.setup.frame, comparison.reference["pred_probs"]
     names = SEG_CLASSES if truth.shape[1] == len(SEG_CLASSES) else [f"class {i}" for i in range(truth.shape[1])]
@@ -115,6 +90,7 @@ def labels(comparison: Comparison) -> plots.Plot:
     return fig
 
 
+@plots.styled
 def boxes(comparison: Comparison) -> plots.Plot | None:
     setup = comparison.model.setup
     if not setup.det:

@@ -14,7 +14,7 @@ from workbench.models.ptv3 import checkpoint, network, street, tables, weights
 from workbench.models.ptv3.config import SIZES, Config
 from workbench.models.ptv3.port import Setup
 from workbench.run import Run
-from workbench.studies.ptv3_taps.parameters import Params
+from workbench.studies.ptv3_taps.params import Params
 
 # Peak memory of a run, measured: a share for the weights, one for each encoder value, and one for each value of a map.
 BYTES_PER_WEIGHT, BYTES_PER_VALUE, BYTES_PER_MAP_VALUE = 20, 170, 260
@@ -26,7 +26,7 @@ def prepare(run: Run[Params]) -> Setup:
         hardware.resolve(p.device)  # say that it is absent before the reference runs
     require("torch", "torch").set_num_threads(p.threads)
     if p.qhead and not p.det:
-        run.warn("qhead does nothing without det")
+        run.warn("qhead does nothing without det", "parameter")
     config = SIZES[p.size]
     frame = tables.prepare(_cropped(p, config), config, p.mode)
     run.work["frame"] = p.frame if p.frame == "sample" else files.fingerprint([Path(p.frame)])  # paths differ by host

@@ -10,7 +10,7 @@ from workbench.models.ptv3 import network, weights
 from workbench.models.ptv3.network import TOP_K
 from workbench.run import Run
 from workbench.studies.ptv3_taps.device import Outputs
-from workbench.studies.ptv3_taps.parameters import FLOORS, Params
+from workbench.studies.ptv3_taps.params import FLOORS, Params
 from workbench.studies.ptv3_taps.reference import Reference
 
 Taps = dict[str, np.ndarray]
@@ -55,10 +55,15 @@ class Comparison:
             top = self.usable.get(TOP_K, self.exact[TOP_K])
             self.reference = truth | localise.walk(queries, model.step, given | {TOP_K: top})
             if TOP_K not in chained and queries.keys() & chained.keys():
-                run.warn(f"without {TOP_K} the query rows may be other queries than the reference's: dump it too")
+                run.warn(
+                    f"without {TOP_K} the query rows may be other queries than the reference's: dump it too",
+                    "reference",
+                )
         if not self.outputs.dtype:
             self.dtype = self._guess_format()
-            run.warn(f"the taps were judged as {self.dtype}, going by their values: set dtype if that is wrong")
+            run.warn(
+                f"the taps were judged as {self.dtype}, going by their values: set dtype if that is wrong", "parameter"
+            )
         emulation = model.emulation(self.dtype)
 
         def judge(local: Taps, exact: Taps, inputs: Taps) -> list[dict[str, Any]]:

@@ -39,6 +39,26 @@ class Search:
     def max_envs(self) -> int:
         return self.best.batch if self.best else 0
 
+    @property
+    def first_late(self) -> int | None:
+        """The smallest batch that was seen to miss the deadline."""
+        larger = [probe.batch for probe in (*self.trials, *self.ladder[-1:]) if probe.batch > self.max_envs]
+        return min(larger, default=None) if self.limited_by == "deadline" else None
+
+    def jitter(self, deadline_ms: float) -> str | None:
+        """Why the answer is in doubt, where late ticks set it although the usual one was well in time."""
+        hit = max((trial for trial in self.trials if is_jitter(trial, deadline_ms)), key=_batch, default=None)
+        if hit is None:
+            return None
+        return (
+            f"jitter set the answer, as batch {hit.batch:,} has a median tick of {hit.median_ms:.3g} ms "
+            f"but a p95 of {hit.p95_ms:.3g} ms"
+        )
+
+
+def _batch(probe: Probe) -> int:
+    return probe.batch
+
 
 def is_jitter(probe: Probe, deadline_ms: float) -> bool:
     return probe.median_ms < 0.7 * deadline_ms and probe.p95_ms > deadline_ms

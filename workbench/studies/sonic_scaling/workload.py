@@ -68,7 +68,10 @@ class Graph:
             progress.say(f"giving {self.untouched.name} a batch axis")
             convert.convert(self.untouched, self.batched)
         if loops := cost.loops(ort_files.read_header(self.batched)[0]):
-            run.warn(f"{self.untouched.name} has nodes that run once for each row, which is slow: {', '.join(loops)}")
+            run.warn(
+                f"{self.untouched.name} has nodes that run once for each row, which is slow: {', '.join(loops)}",
+                "fallback",
+            )
 
 
 @dataclasses.dataclass

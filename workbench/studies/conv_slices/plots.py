@@ -6,7 +6,7 @@ import re
 import numpy as np
 from matplotlib import colors, patches
 
-from workbench import display, plots, roofline
+from workbench import display, plots
 from workbench.record import Row
 from workbench.studies.conv_slices.job import Job
 
@@ -14,32 +14,24 @@ MARKS = {"rejected": "×", "wrong": "W", "error": "E", "timeout": "T"}
 DIVERGING = colors.LinearSegmentedColormap.from_list("speedup", [plots.RED, "white", plots.BLUE])
 
 
-def shape_table(job: Job) -> display.Table:
-    return display.table(
-        {"shape": name, **shape.model_dump(), "GFLOP": shape.flops / 1e9, "MB": shape.nbytes / 1e6}
-        for name, shape in job.shapes.items()
-    )
-
-
-def speedup_map(job: Job, rows: list[Row]) -> plots.Plot:
-    names, configs = list(job.shapes), list(dict.fromkeys(row["config"] for row in rows))
+@plots.styled
+def speedup_map(job: Job, frame: display.Rows) -> plots.Plot:
+    rows: list[Row] = [{"us": None, "identical": None} | row for row in display.records(frame)]
+    names = list(dict.fromkeys(row["shape"] for row in rows))
+    configs = list(dict.fromkeys(row["config"] for row in rows))
     base = {r["shape"]: r["us"] for r in rows if r["config"] == job.baseline and r["status"] == "ok"}
-    timed, roomy = any(row["us"] for row in rows), len(configs) <= 18
+    timed = any(row["us"] for row in rows)
     fig, ax = plots.figure(height=1.7 + 0.28 * len(names))
     scale = colors.Normalize(-1, 1, clip=True)  # in octaves
     for row in rows:
-        x, y, colour, text = (
-            configs.index(row["config"]),
-            names.index(row["shape"]),
-            "#E3E5E8",
-            MARKS.get(row["status"], ""),
-        )
+        x = configs.index(row["config"])
+        y = names.index(row["shape"])
+        colour = "#E3E5E8"
+        text = MARKS.get(row["status"], "")
         if row["status"] == "ok" and row["us"] and base.get(row["shape"]):
             speedup = base[row["shape"]] / row["us"]
-            colour, text = (
-                colors.to_hex(DIVERGING(0.5 + 0.8 * (scale(np.log2(speedup)) - 0.5))),
-                f"{speedup:.2f}" if roomy else "",
-            )
+            colour = colors.to_hex(DIVERGING(0.5 + 0.8 * (scale(np.log2(speedup)) - 0.5)))
+            text = f"{speedup:.2f}" if len(configs) <= 18 else ""
         elif row["status"] != "rejected":
             colour = "#BFE3F5" if row["status"] == "ok" else plots.ORANGE
         ax.add_patch(patches.Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=colour, edgecolor="white"))
@@ -91,42 +83,3 @@ def winner_table(winners: list[Row]) -> display.Table | display.Note:
     return display.table(
         rows, "shape", "kind", "fastest", "against", "speedup", "99% interval", "verdict", "us", "saved_us"
     )
-
-
-def against_roofline(job: Job, winners: list[Row], measured: roofline.Ceilings | None) -> plots.Plot | None:
-    best = [w for w in winners if w["kind"] == "acceptable"]
-    if not measured or not best:
-        return None
-    dtype, card = max(measured.tflops, key=measured.tflops.__getitem__), roofline.card_of(measured.device)
-    if card and card.kind == "tt":  # the measured rate is at bf16's own fidelity, which `fid` may undercut
-        faster = roofline.FIDELITY_PASSES[roofline.FIDELITY[dtype]] / roofline.FIDELITY_PASSES[job.params.fid]
-        measured = roofline.Ceilings(
-            measured.device, "measured", measured.gbs, {dtype: measured.tflops[dtype] * faster}
-        )
-    fig, ax = plots.figure(height=1.5 + 0.26 * len(best))
-    floors = [measured.floor(job.shapes[w["shape"]].nbytes, {dtype: job.shapes[w["shape"]].flops}) for w in best]
-    y, floor_us = np.arange(len(best)), np.array([floor.ms * 1e3 for floor in floors])
-    served, chosen = (np.array([w.get(name, np.nan) for w in best]) for name in ("served_us", "us"))
-    ax.hlines(y, floor_us, np.fmax(served, chosen), color="#D0D4DA", zorder=1)
-    ax.plot(
-        floor_us,
-        y,
-        "|",
-        color="black",
-        ms=12,
-        mew=2,
-        label=f"predicted floor: {measured.gbs:,.0f} GB/s, {measured.tflops[dtype]:.3g} TFLOP/s",
-    )
-    ax.plot(served, y, "o", color=plots.ORANGE, mfc="none", ms=8, mew=1.5, label="served")
-    ax.plot(chosen, y, "o", color=plots.BLUE, ms=5, label="best acceptable")
-    ax.set_yticks(
-        y,
-        [
-            f"{w['shape']}: {w['us'] / us:.1f}× the {floor.binds} floor"
-            for w, us, floor in zip(best, floor_us, floors, strict=True)
-        ],
-    )
-    ax.set(xlabel="µs", title="Each shape against its roofline", ylim=(len(best) - 0.4, -0.6))
-    plots.log_scale(ax, "x")
-    fig.legend(loc="outside lower center", ncols=3)
-    return fig

@@ -7,15 +7,16 @@ import numpy as np
 from matplotlib.lines import Line2D
 
 from workbench import plots
-from workbench.studies.sonic_scaling.measure import Result
+from workbench.studies.sonic_scaling.steps import Result
 
 
+@plots.styled
 def scaling(results: Sequence[Result], hz: float) -> plots.Plot | None:
     if not (shown := [result for result in results if result.medians_ms]):
         return None
     fig, (rate, tick) = plots.figure(2, 4.2)
     batches = [batch for result in shown for batch in result.medians_ms]
-    x = np.geomspace(min(batches) / 1.3, max(batches) * 1.3, 200)
+    x = np.geomspace(min(batches) / 1.3, max(batches) * 1.3, 60)
     panels: list[tuple[Any, Callable[[Any, Any], Any]]] = [(rate, lambda n, ms: n * 1e3 / ms), (tick, lambda _, ms: ms)]
     for ax, y in panels:
         ax.plot(x, y(x, np.full_like(x, 1e3 / hz)), "--", color="black", linewidth=1.1)
@@ -30,8 +31,8 @@ def scaling(results: Sequence[Result], hz: float) -> plots.Plot | None:
         for i, result in enumerate(shown)
     ]
     keys.append(Line2D([], [], color="black", linestyle="--", label=f"deadline at {hz:g} Hz"))
-    if any(result.ceilings for result in shown):
-        keys.append(Line2D([], [], color=plots.GREY, linestyle=":", label="roofline (predicted)"))
+    if any(result.floor_ms for result in shown):
+        keys.append(Line2D([], [], color=plots.GREY, linestyle=":", label="floor (predicted)"))
     keys.append(Line2D([], [], color=plots.GREY, marker=".", linestyle="", label="median in the search"))
     if any(result.deadline and result.deadline.best for result in shown):
         keys.append(
@@ -42,8 +43,8 @@ def scaling(results: Sequence[Result], hz: float) -> plots.Plot | None:
 
 
 def _draw(ax: Any, y: Callable[[Any, Any], Any], x: np.ndarray, result: Result, colour: str, marker: str) -> None:
-    if result.ceilings:
-        ax.plot(x, y(x, np.array([result.floor_ms(n) for n in x])), ":", color=colour, linewidth=1.3)
+    if result.floor_ms:
+        ax.plot(x, y(x, np.array([result.floor_ms(max(round(n), 1)) for n in x])), ":", color=colour, linewidth=1.3)
     means = result.medians_ms | {row["batch"]: row["ms_per_tick"] for row in result.timed}
     n, ms = np.array(sorted(means.items())).T
     ax.plot(n, y(n, ms), ".-", color=colour, linewidth=1.2, markersize=4)

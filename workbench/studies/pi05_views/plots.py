@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib import patches, ticker
 
-from workbench import plots, timing
+from workbench import plots, wording
+from workbench.display import Rows, records
 from workbench.models.pi05.costs import STAGES
 from workbench.plots import Plot
 from workbench.record import Row
@@ -26,11 +27,11 @@ def _style(name: str) -> dict[str, Any]:
 
 
 def _label(row: Row) -> str:
-    return row["frontend"] + " (emulated)" * (row.get("numerics") == "emulated")
+    return f"{row['frontend']} (emulated)" if row.get("numerics") == "emulated" else row["frontend"]
 
 
 def _cell(row: Row) -> str:
-    return f"{row.get('frontend') or row['precision']}, {row['num_views']} view{'s' * (row['num_views'] > 1)}"
+    return f"{row.get('frontend') or row['precision']}, {wording.plural(row['num_views'], 'view')}"
 
 
 def _column(rows: Sequence[Row], field: str) -> np.ndarray:
@@ -55,15 +56,16 @@ def _gaps(row: Row) -> tuple[float, list[list[float]]]:
     return gaps.mean(), [[max(gaps.mean() - gaps.min(), 0)], [max(gaps.max() - gaps.mean(), 0)]]
 
 
-def latency(job: Job, rows: Sequence[Row], true_size: Sequence[Row]) -> Plot:
+@plots.styled
+def latency(job: Job, rows: Rows, true_size: Rows) -> Plot:
     timed = by_frontend(rows, "p50_ms")
     fig, (axes,) = plots.figure(3 if timed else 2, 4.2, squeeze=False)
     *own, predicted, public = axes
     for name, group in timed.items():
         p50 = _column(group, "p50_ms")
-        spread = (np.zeros(len(group)), _column(group, "p95_ms") - p50)
+        spread = (p50 - _column(group, "ci_low_ms"), _column(group, "ci_high_ms") - p50)
         own[0].errorbar(_column(group, "num_views"), p50, spread, capsize=3, label=name, **_style(name))
-        own[0].set(title=f"Measured here, {_size(job)}", ylabel="ms: p50, and a bar up to p95")
+        own[0].set(title=f"Measured here, {_size(job)}", ylabel="ms: median, and its 95% interval")
     for name, group in by_frontend(true_size, "floor_ms", "precision").items():
         x, y = _column(group, "num_views"), _column(group, "floor_ms")
         predicted.plot(x, y, "--", mfc="none", label=name, **_style(f"torch_{name}"))
@@ -82,8 +84,9 @@ def latency(job: Job, rows: Sequence[Row], true_size: Sequence[Row]) -> Plot:
     return fig
 
 
-def stages(job: Job, rows: Sequence[Row]) -> Plot | None:
-    staged = [row for row in rows if any(row.get(f"{stage}_ms") for stage in STAGES)]
+@plots.styled
+def stages(job: Job, rows: Rows) -> Plot | None:
+    staged = [row for row in records(rows) if any(row.get(f"{stage}_ms") for stage in STAGES)]
     if not staged:
         return None
     fig, axes = plots.figure(3, 1.6 + 0.36 * len(staged), sharey=True)
@@ -91,11 +94,11 @@ def stages(job: Job, rows: Sequence[Row]) -> Plot | None:
         for y, row in enumerate(staged):
             if not (ms := row.get(f"{stage}_ms")):
                 continue
-            low, high = timing.median_interval(row[f"{stage}_samples_ms"])
+            low, high = row.get(f"{stage}_ci_ms") or (ms, ms)
             ax.barh(y, ms, 0.62, xerr=[[ms - low], [high - ms]], color=COLOUR[row["frontend"]])
             floor = row.get(f"{stage}_floor_ms")
             ax.barh(y, floor or 0, 0.24, color="black")
-            text = (f"{ms:,.0f}" if ms >= 100 else f"{ms:.3g}") + (f" ({ms / floor:,.1f}×)" if floor else "")
+            text = wording.figure(ms) + (f" ({ms / floor:,.1f}×)" if floor else "")
             ax.annotate(text, (max(high, floor or 0), y), (4, 0), textcoords="offset points", va="center", size=8.5)
         ax.set(title=stage, xlabel="ms (× its floor)", xlim=(0, ax.get_xlim()[1] * 1.65))
         ax.grid(axis="y", visible=False)
@@ -106,22 +109,27 @@ def stages(job: Job, rows: Sequence[Row]) -> Plot | None:
     return fig
 
 
-def stage_floors(job: Job, true_size: Sequence[Row]) -> Plot:
+@plots.styled
+def stage_floors(job: Job, rows: Rows) -> Plot:
+    true_size = records(rows)
     fig, ax = plots.figure(height=1.5 + 0.28 * len(true_size))
     left = np.zeros(len(true_size))
     for stage in STAGES:
         widths = _column(true_size, f"{stage}_floor_ms")
         drawn = ax.barh(list(map(_cell, true_size)), widths, 0.62, left=left, label=stage)
         left += widths
-    ax.bar_label(drawn, [f"{ms:.3g}" for ms in left], padding=4)
+    ax.bar_label(drawn, [f"{ms:.3g}" for ms in left], padding=-28, color="white")
+    unfused = _column(true_size, "unfused_ms")
+    ax.plot(unfused, range(len(true_size)), "D", color=plots.RED, mfc="none", ms=6, mew=1.3, label="unfused estimate")
     ax.invert_yaxis()
     ax.grid(axis="y", visible=False)
     ax.set(title=f"Predicted floor of each stage, at true size on {job.target.device}", xlabel="ms")
-    ax.set_xlim(0, left.max() * 1.08)
-    fig.legend(loc="outside lower center", ncols=3)
+    ax.set_xlim(0, unfused.max() * 1.05)
+    fig.legend(loc="outside lower center", ncols=4)
     return fig
 
 
+@plots.styled
 def camera_cost(job: Job, costs: Sequence[Row]) -> Plot:
     steps = sorted({cost["views"] for cost in costs})
     names = list(dict.fromkeys((cost["kind"], cost["name"]) for cost in costs))
@@ -141,19 +149,22 @@ def camera_cost(job: Job, costs: Sequence[Row]) -> Plot:
     return fig
 
 
-def control_rate(job: Job, rows: Sequence[Row]) -> Plot | None:
-    timed = [row for row in rows if row.get("control_hz")]
+@plots.styled
+def control_rate(job: Job, rows: Rows) -> Plot | None:
+    timed = [row for row in records(rows) if row.get("control_hz")]
     if not timed:
         return None
     fig, ax = plots.figure(height=1.2 + 0.3 * len(timed))
     rates = {_cell(row): row["control_hz"] for row in timed}
-    unit = f"inferences a second, at p95; each gives {job.config.horizon} actions"
+    at = " or ".join(dict.fromkeys(row.get("control_at") or "p95" for row in timed))
+    unit = f"inferences a second, at {at}; each gives {job.config.horizon} actions"
     plots.bars(ax, rates, unit, [COLOUR[row["frontend"]] for row in timed])
     ax.set_title(f"Control rate, at {_size(job)}")
     return fig
 
 
-def cosines(job: Job, rows: Sequence[Row]) -> Plot | None:
+@plots.styled
+def cosines(job: Job, rows: Rows) -> Plot | None:
     groups = by_frontend(rows, "cos_vs_fp32_ref")
     if not groups:
         return None
@@ -174,7 +185,8 @@ def cosines(job: Job, rows: Sequence[Row]) -> Plot | None:
     return fig
 
 
-def errors(job: Job, rows: Sequence[Row]) -> Plot | None:
+@plots.styled
+def errors(job: Job, rows: Rows) -> Plot | None:
     """For each frontend, its cell with the most views."""
     last = [group[-1] for group in by_frontend(rows, "cos_vs_fp32_ref").values()]
     if not last:
@@ -195,6 +207,7 @@ def errors(job: Job, rows: Sequence[Row]) -> Plot | None:
     return fig
 
 
+@plots.styled
 def ablations(job: Job, variants: Sequence[Row]) -> Plot | None:
     if len(variants) < 2:
         return None

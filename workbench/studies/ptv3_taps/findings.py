@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy.special import entr
 
-from workbench import display, files, localise, record
+from workbench import display, files, localise, record, wording
 from workbench.models.ptv3.network import TOP_K
 from workbench.run import Run
-from workbench.studies.ptv3_taps.parameters import Params
+from workbench.studies.ptv3_taps.params import Params
 from workbench.studies.ptv3_taps.verdict import Comparison
 
 METRICS = ("pcc", "max_abs", "rel_l2", "cosine")
@@ -54,7 +54,9 @@ def query_head(comparison: Comparison) -> display.Table | None:
 
 def write_json(run: Run[Params], comparison: Comparison) -> Path:
     """bringup.json in the run's folder, and a copy where `json` says."""
-    p, modules = run.params, comparison.model.modules
+    run.require_open()
+    p = run.params
+    modules = comparison.model.modules
     report: dict[str, Any] = {"frame": p.frame, "crop": p.crop} | {
         key: run.record[key] for key in ("device", "implementation", "weights")
     }
@@ -76,18 +78,17 @@ def write_json(run: Run[Params], comparison: Comparison) -> Path:
 
 
 def finding(run: Run[Params], comparison: Comparison) -> str:
-    p, rows, summary, device = run.params, comparison.rows, headline(comparison), run.record["device"]
-    who = (
-        "The built-in PTv3"
-        if run.record["implementation"] == "builtin"
-        else f"PTv3 from {run.record['implementation']}"
-    )
-    number_format = ("emulated " if comparison.outputs.numerics == "emulated" else "") + comparison.dtype
-    conditions = [f"{p.size} size"] * (p.size != "full") + [
-        number_format,
-        "checkpoint" if p.checkpoint else "synthetic weights",
-    ]
-    subject = f"{who} ({', '.join(conditions)})" + (f" on {device['name']}" if device["name"] else "")
+    p = run.params
+    rows = comparison.rows
+    summary = headline(comparison)
+    conditions = [wording.who(run.record)]
+    if p.size != "full":
+        conditions.append(f"{p.size} size")
+    emulated = comparison.outputs.numerics == "emulated"
+    conditions += [f"emulated {comparison.dtype}" if emulated else comparison.dtype, wording.weights(run.record)]
+    subject = f"PTv3 ({', '.join(conditions)})"
+    if run.record["device"]["name"]:
+        subject += f" on {wording.where(run.record)}"
     frame = (
         f"{summary['counts'][0]:,} voxels of {'the synthetic street' if p.frame == 'sample' else Path(p.frame).name}"
     )

@@ -1,0 +1,1 @@
+"""What the sonic_scaling notebook of 6f54892 imports."""

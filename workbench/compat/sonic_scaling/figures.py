@@ -1,0 +1,1 @@
+from workbench.studies.sonic_scaling.plots import scaling as scaling
