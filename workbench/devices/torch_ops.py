@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional
 
 from workbench import formats
+from workbench.devices import cpu_products
+from workbench.devices.torch_rounding import round_weight
 from workbench.errors import WorkbenchError
 from workbench.ops import Activation, Norm, Plan, Tensor
 
@@ -55,7 +56,9 @@ class TorchOps:
     def __init__(
         self, weights: Mapping[str, Any], dtype: str = "float32", device: Any = "cpu", plan: Plan | None = None
     ) -> None:
-        self.dtype, self.device, self.plan = DTYPES[dtype], torch.device(device), plan or {}
+        self.dtype = DTYPES[dtype]
+        self.device = torch.device(device)
+        self.plan = plan or {}
         self.scales: dict[str, Tensor] = {}
         self.weights = {name: self.upload_weight(name, array) for name, array in weights.items()}
 
@@ -147,10 +150,13 @@ class EmulatingOps(TorchOps):
     """Float32 arithmetic on weights rounded as `plan` says, with each step's result rounded to `activations`.
 
     An fp8_e4m3 matrix also gets its input in fp8_e4m3. Math fidelity and approximate functions are not modelled.
+    With everything in float32 it is the reference, and holds no copy of the weights.
     """
 
     def __init__(self, weights: Mapping[str, Any], plan: Plan, activations: str = "bf16", device: Any = "cpu") -> None:
         self.activations = DTYPES[activations]
+        self.weight_scales: dict[str, float] = {}
+        self.scratch = torch.empty(0)
         super().__init__(weights, "float32", device, plan)
 
     def upload(self, array: Any) -> Tensor:
@@ -158,20 +164,32 @@ class EmulatingOps(TorchOps):
         return self.store(x) if x.is_floating_point() else x
 
     def upload_weight(self, name: str, array: Any) -> Tensor:
-        dtype, values = self.plan[name].dtype, np.asarray(array)
-        # NVFP4 blocks run along the input axis, Tenstorrent's along the output axis.
-        rounded = formats.round_scaled(values.T, dtype).T if dtype == "nvfp4" else formats.round_scaled(values, dtype)
-        w = torch.as_tensor(rounded).to(self.device)
-        return w.bfloat16() if dtype in ("bf16", "bfp8_b", "bfp4_b") else w  # exact, in half the memory
+        values, self.weight_scales[name] = round_weight(super().upload(array), self.plan[name].dtype)
+        return values
 
     def weight(self, name: str) -> Tensor:
-        return self.weights[name].float()
+        values = self.weights[name].float()
+        return values if self.weight_scales[name] == 1 else values * self.weight_scales[name]
 
     def matmul(self, x: Tensor, weight: str, bias: str | None) -> Tensor:
         if self.plan[weight].dtype == "fp8_e4m3":
             x8, scale = quantize_fp8(x)
             x = x8.float() * scale
-        return super().matmul(x, weight, bias)
+        matrix = self._widened(weight)
+        b = self.weight(bias) if bias else None
+        if self.device.type == "cpu" and cpu_products.prefers_onednn(x, matrix, packed=False):
+            return cpu_products.onednn(x, matrix, b, None)
+        return functional.linear(x, matrix, b)
+
+    def _widened(self, name: str) -> Tensor:
+        """[out, in] in float32. One buffer serves every matrix, since fresh memory would cost more than the product."""
+        stored = self.weights[name].T
+        if stored.dtype == torch.float32:
+            return stored
+        if self.scratch.numel() < stored.numel():
+            self.scratch = torch.empty(stored.numel(), device=self.device)
+        matrix = self.scratch[: stored.numel()].view(stored.shape).copy_(stored)
+        return matrix if self.weight_scales[name] == 1 else matrix.mul_(self.weight_scales[name])
 
     def store(self, x: Tensor) -> Tensor:
         return x.to(self.activations).float()

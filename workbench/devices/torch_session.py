@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from workbench import arrays, timing
-from workbench.devices import cuda_graphs, nvml
+from workbench.devices import cpu_products, cuda_graphs, nvml
 from workbench.devices.torch_ops import DTYPES
 from workbench.errors import WorkbenchError, one_line
 from workbench.session import Session
@@ -82,6 +82,7 @@ class TorchSession(Session):
         facts["torch"] = str(torch.__version__)
         if not self.cuda:
             facts |= {"threads": torch.get_num_threads(), "instructions": torch.backends.cpu.get_cpu_capability()}
+            facts["onednn"] = cpu_products.has_onednn(torch.float32)
             return
         if not torch.cuda.is_available():
             raise WorkbenchError(
@@ -148,22 +149,26 @@ class TorchSession(Session):
         rates = []
         for n in (4096, 8192) if self.cuda else (256, 1024, 2048):
             with float32_precision(what):
-                ms = self._best_ms(self._matmul(n, what))
+                ms = min(map(self._best_ms, self._matmuls(n, what)))
             rates.append(2 * n**3 / ms / 1e9)
             if ms > 20:
                 break
         return max(rates)
 
-    def _matmul(self, n: int, dtype: str) -> Callable[[], Any]:
+    def _matmuls(self, n: int, dtype: str) -> list[Callable[[], Any]]:
+        """One square product in each way that this device has."""
         a, b = (torch.randn(n, n, device=self.torch_device).to(DTYPES[dtype]) for _ in range(2))
         if dtype == "fp8_e4m3":
             one = torch.ones((), device=self.torch_device)
-            return lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
-        return lambda: a @ b.T
+            return [lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)]
+        if self.cuda or not cpu_products.has_onednn(b.dtype):
+            return [lambda: a @ b.T]
+        packed = cpu_products.pack(b)
+        return [lambda: a @ b.T, lambda: cpu_products.onednn(a, packed, None, None)]
 
     def _best_ms(self, fn: Callable[[], Any]) -> float:
         trace = self.capture(fn, calls=5 if self.cuda else 1, verify=False)
-        best = min(timing.time_replays(trace, warmup=1, reps=30, budget_s=0.7).samples_ms)
+        best = min(timing.time_replays(trace, warmup=1, reps=30, budget_s=0.7 if self.cuda else 0.4).samples_ms)
         trace.release()
         return best
 

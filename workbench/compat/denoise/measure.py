@@ -32,7 +32,7 @@ class Bench:
         p = self.job.params
         trace = steps.timed_trace(stages)
         every = list(stages.values())
-        return timing.time_replays(trace, max(p.warmup, 1), p.reps, budget_s=p.budget_s, warm_with=every, percentile=90)
+        return timing.time_replays(trace, *steps.replays(p, trace), budget_s=p.budget_s, warm_with=every, percentile=90)
 
     def tune(self, path: Path) -> list[Row]:
         return steps.tune(self.port, self.job, self.session, path)

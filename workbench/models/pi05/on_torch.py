@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from workbench.devices import cpu_products
 from workbench.devices.torch_ops import TorchOps, to_fp8
 from workbench.errors import require
 from workbench.models.pi05.layout import Layout
@@ -16,12 +17,14 @@ from workbench.models.pi05.quantized import Quantized, Scheme
 from workbench.ops import Norm, Tensor
 
 
-def make_ops(session: Any, layout: Layout, scheme: Scheme, fused: bool = False) -> "TorchPi05":
+def make_ops(session: Any, layout: Layout, scheme: Scheme, fused: bool = False, tuned: bool = True) -> "TorchPi05":
     """The one place where torch's `Ops` for this model is chosen."""
     # Without bf16 instructions, a CPU is faster if each matrix is upcast as it is used.
     rates = {} if session.cuda or scheme.precision == "float32" else session.ceilings().tflops
     upcast = rates.get("float32", 0) > rates.get("bf16", 0)
-    ops = require("workbench.models.pi05.fused", "cuda").FusedPi05 if fused else TorchPi05
+    ops = TorchPi05 if session.cuda or not tuned else CpuPi05
+    if fused:
+        ops = require("workbench.models.pi05.fused", "cuda").FusedPi05
     return ops(layout, scheme, session.torch_device, "fp8_e4m3" in session.native_dtypes(), upcast)
 
 
@@ -65,12 +68,15 @@ class TorchPi05(Quantized, TorchOps):
         self.weights[name] = w.contiguous().T  # [in, out] and column-major, as cuBLASLt wants FP8
 
     def product(self, x: Tensor, weight: str, bias: str | None, scale: Tensor | None = None) -> Tensor:
-        x, w = x.to(self.operands), self.weights[weight].T.to(self.operands)
+        x = x.to(self.operands)
         b = self.weights[bias].to(self.operands) if bias else None
         if scale is None:
-            return functional.linear(x, w, b).to(self.dtype)
-        y = functional.linear(x, w).float() * scale
+            return self.multiply(x, weight, b).to(self.dtype)
+        y = self.multiply(x, weight, None).float() * scale
         return (y if b is None else y + b).to(self.dtype)
+
+    def multiply(self, x: Tensor, weight: str, bias: Tensor | None) -> Tensor:
+        return functional.linear(x, self.weights[weight].T.to(self.operands), bias)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
         return super().attention(*(x.to(self.operands) for x in (q, k, v)), scale, mask).to(self.dtype)  # type: ignore[call-arg]
@@ -102,3 +108,19 @@ class TorchPi05(Quantized, TorchOps):
         rows, b = x8.reshape(-1, x.shape[-1]).contiguous(), self.weights[bias] if bias else None
         y = torch._scaled_mm(rows, self.weights[weight], scale, self.scales[weight], bias=b, out_dtype=self.dtype)
         return y.reshape(*x.shape[:-1], -1)
+
+
+class CpuPi05(TorchPi05):
+    """Each product on oneDNN, where that measures faster. A matrix that needs no upcast is packed, once."""
+
+    def multiply(self, x: Tensor, weight: str, bias: Tensor | None) -> Tensor:
+        matrix = self.weights[weight]
+        if matrix.is_mkldnn:
+            return cpu_products.onednn(x, matrix, bias, None)
+        as_stored = matrix.dtype == self.operands
+        matrix = matrix.T.to(self.operands)
+        if not cpu_products.prefers_onednn(x, matrix, packed=as_stored):
+            return functional.linear(x, matrix, bias)
+        if as_stored:
+            matrix = self.weights[weight] = cpu_products.pack(matrix)
+        return cpu_products.onednn(x, matrix, bias, None)

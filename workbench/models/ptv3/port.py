@@ -73,7 +73,8 @@ class Builtin:
 
         self.precision = functools.partial(float32_precision, "float32")  # cuDNN would take TF32
         if self.dtype in self.session.native_dtypes():
-            return torch_ops.TorchPointOps(folded, self.dtype, self.session.torch_device)
+            native = torch_ops.TorchPointOps if self.session.cuda else torch_ops.CpuPointOps
+            return native(folded, self.dtype, self.session.torch_device)
         self.numerics = "emulated"
         return torch_ops.emulating(folded, self.dtype, self.session.torch_device)
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from workbench import arrays
+from workbench.devices.cpu_ops import CpuOps
 from workbench.devices.torch_ops import EmulatingOps, TorchOps
 from workbench.models.ptv3 import network, weights
 from workbench.models.ptv3.config import HEAD_WIDTH, Config
@@ -62,6 +63,10 @@ class TorchPointOps(TorchOps):
 
     def cell_centre(self, corner: Tensor, offset: Tensor) -> Tensor:
         return corner.float() + 0.5 + offset.float()
+
+
+class CpuPointOps(TorchPointOps, CpuOps):
+    pass
 
 
 class EmulatingPointOps(TorchPointOps, EmulatingOps):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from workbench.devices.cpu_ops import CpuOps
 from workbench.devices.torch_ops import TorchOps
 from workbench.models.sonic.network import FSQ_SCALE, FSQ_SHIFT, LEVELS
 from workbench.ops import Tensor
@@ -22,3 +23,7 @@ class TorchSonicOps(TorchOps):
 
     def quantize(self, z: Tensor) -> Tensor:
         return (torch.round(torch.tanh(z.float() + FSQ_SHIFT) * FSQ_SCALE - 0.5) / LEVELS).to(self.dtype)
+
+
+class CpuSonicOps(TorchSonicOps, CpuOps):
+    pass

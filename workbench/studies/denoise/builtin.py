@@ -70,9 +70,11 @@ class BuiltinPort:
         if self.job.params.kernels == "fused":
             fused = require("workbench.devices.fused_ops", "cuda")
             return fused.FusedOps(weights, self.activations, session.torch_device, self.plan)
+        from workbench.devices.cpu_ops import CpuOps
         from workbench.devices.torch_ops import TorchOps
 
-        return TorchOps(weights, self.activations, session.torch_device, self.plan)
+        tuned = session.device.kind == "cpu" and self.job.params.kernels == "plain"
+        return (CpuOps if tuned else TorchOps)(weights, self.activations, session.torch_device, self.plan)
 
     def stages(self, session: Session) -> Mapping[str, Trace]:
         c = self.config

@@ -75,8 +75,8 @@ class Params(parameters.Params):
     ladder: bool
     profile: bool
     ops_csv: ExistingPath | None
-    warmup: pydantic.NonNegativeInt
-    reps: pydantic.PositiveInt
+    warmup: pydantic.NonNegativeInt | None
+    reps: pydantic.PositiveInt | None
     dry_run: bool
     target: Annotated[str, pydantic.StringConstraints(to_lower=True)]
     tables: ExistingPath | None

@@ -27,6 +27,7 @@ from workbench.work import OpCost, Work
 
 # An op's class, by the name of its matrix.
 CLASSES = {r"\.Wq": "q, qkv", r"\.Wo": "attention out", r"\.ff1\.": "ff1", r"\.ff2\.": "ff2", r"\.Wkv": "hoisted kv"}
+SLOW_MS = 400  # of a first call
 SUBJECTS = {"denoise": "the denoise", "single": "the whole head"}
 
 
@@ -114,6 +115,14 @@ def timed_trace(stages: Mapping[str, Trace]) -> Trace:
     return stages.get("denoise", traces[-1])
 
 
+def replays(p: Params, trace: Trace) -> tuple[int, int]:
+    """The warm-up passes and the timed replays. By default, work that is slow on this device gets fewer of each."""
+    warmup, reps = (1, 10) if (trace.first_call_ms or 0) > SLOW_MS else (10, 50)
+    if p.warmup is not None:
+        warmup = max(p.warmup, 1)
+    return warmup, p.reps or reps
+
+
 def labels(port: Port, job: Job) -> Row:
     """The fields that say what a row is of."""
     facts = port.facts if isinstance(port, BuiltinPort) else {}
@@ -130,21 +139,18 @@ def device_actions(port: Port, session: Session) -> np.ndarray | None:
 
 def float32_actions(job: Job, session: Session | None = None) -> np.ndarray:
     """The reference, [steps, horizon, action_dim]: x after each step. It is computed on the session's GPU, if any."""
-    port = _host_port(job, job.policy.all_in("float32"))
-    torch_ops = require("workbench.devices.torch_ops", "torch")
-    return port.run_eagerly(torch_ops.TorchOps(job.weights, "float32", getattr(session, "torch_device", "cpu")))
+    return emulated_actions(job, job.policy.all_in("float32"), session)
 
 
 def emulated_actions(job: Job, policy: Policy, session: Session | None = None) -> np.ndarray:
-    port = _host_port(job, policy)
     torch_ops = require("workbench.devices.torch_ops", "torch")
-    device = getattr(session, "torch_device", "cpu")
-    return port.run_eagerly(torch_ops.EmulatingOps(job.weights, port.plan, port.activations, device))
+    from workbench.devices.torch_session import float32_precision
 
-
-def _host_port(job: Job, policy: Policy) -> BuiltinPort:
     job.weights.load()
-    return BuiltinPort(dataclasses.replace(job, policy=policy, tiled=False))
+    port = BuiltinPort(dataclasses.replace(job, policy=policy, tiled=False))
+    device = getattr(session, "torch_device", "cpu")
+    with float32_precision("float32"):  # NVIDIA's containers turn TF32 on
+        return port.run_eagerly(torch_ops.EmulatingOps(job.weights, port.plan, port.activations, device))
 
 
 def sample_check(job: Job, expected: np.ndarray | None) -> Check | None:

@@ -27,7 +27,8 @@ class Builtin:
         backend = importlib.import_module(f"workbench.models.pi05.on_{request.framework}")
         scheme = Scheme(request.precision, request.awq, request.split_gate_up, request.tensor_scale)
         self.kernels = request.kernels if request.framework == "torch" and request.precision != "fp4" else "plain"
-        self.ops = backend.make_ops(self.session, layout, scheme, **{"fused": True} if self.kernels == "fused" else {})
+        options = {"plain": {}, "compiled": {"tuned": False}, "fused": {"fused": True}}[self.kernels]
+        self.ops = backend.make_ops(self.session, layout, scheme, **options)
         self.network: Any = network
         native = request.precision == "bf16" or (request.precision == "fp8" and self.ops.native_fp8)
         self.numerics = "native" if native else "emulated"

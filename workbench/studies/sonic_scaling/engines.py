@@ -74,13 +74,13 @@ class TorchEngine:
         self.name, self.dtype, self.host_copies = name, dtype, device == "cpu"
         self.session = open_session(device, "torch")
         from workbench.devices.torch_session import TorchSession
-        from workbench.models.sonic.torch_ops import TorchSonicOps
+        from workbench.models.sonic.torch_ops import CpuSonicOps, TorchSonicOps
 
         assert isinstance(self.session, TorchSession)
         if dtype not in self.session.native_dtypes():
             raise WorkbenchError(f"{self.session.device.name} cannot multiply in {dtype}")
         self.layout, arrays = weights.read(*policy.graphs)
-        self.ops = TorchSonicOps(arrays, dtype, self.session.torch_device)
+        self.ops = (TorchSonicOps if self.session.cuda else CpuSonicOps)(arrays, dtype, self.session.torch_device)
 
     def capture(self, *inputs: np.ndarray) -> Trace:
         from workbench.devices.torch_session import float32_precision

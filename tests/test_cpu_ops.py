@@ -1,0 +1,59 @@
+"""The CPU's tuned path gives what the plain one does, and torch's rounding what `formats` defines."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+from workbench import formats
+from workbench.devices import cpu_products
+from workbench.devices.cpu_ops import CpuOps
+from workbench.devices.torch_ops import ACTIVATIONS, DTYPES, TorchOps
+from workbench.devices.torch_rounding import round_weight
+from workbench.ops import Norm
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bf16"])
+@pytest.mark.parametrize("act", [None, *ACTIVATIONS])
+def test_packed_products_equal_plain_ones(monkeypatch, dtype, act):
+    if not cpu_products.has_onednn(DTYPES[dtype]):
+        pytest.skip(f"oneDNN has no {dtype} on this processor")
+    monkeypatch.setattr(cpu_products, "_choices", {})
+    monkeypatch.setattr(cpu_products, "_best_times", lambda *_: [2.0, 1.0])
+    rng = np.random.default_rng(0)
+    weights = {"w": rng.standard_normal((40, 24), np.float32) / 6, "b": rng.standard_normal(24, np.float32)}
+    plain, tuned = TorchOps(weights), CpuOps(weights, dtype)
+    for shape in ((5, 40), (2, 70, 40)):
+        x = rng.standard_normal(shape, np.float32)
+        found, expected = (
+            ops.linear(ops.upload(x), "w", "b", norm=Norm(), act=act, gate=0.5, residual=ops.upload(x[..., :1]))
+            for ops in (tuned, plain)
+        )
+        assert wb.check_close(found, expected, 1e-5 if dtype == "float32" else 0.01)
+    assert tuned.weights["w"].is_mkldnn
+    assert torch.equal(tuned.weight("w"), plain.weight("w").to(DTYPES[dtype]))
+
+
+def test_blas_keeps_a_product_that_it_does_faster(monkeypatch):
+    monkeypatch.setattr(cpu_products, "_choices", {})
+    monkeypatch.setattr(cpu_products, "_best_times", lambda *_: [1.0, 2.0])
+    ops = CpuOps({"w": np.ones((4, 4), np.float32)})
+    assert ops.linear(torch.ones(1, 4), "w").tolist() == [[4.0] * 4]
+    assert not ops.weights["w"].is_mkldnn
+
+
+@given(
+    st.sampled_from(["bf16", "fp8_e4m3", "bfp8_b", "bfp4_b"]),
+    st.sampled_from([(3, 32), (40, 16), (5, 7)]),
+    st.integers(-140, 100),
+    st.integers(0, 2**32),
+)
+def test_rounding_on_torch_is_the_formats_own(dtype, shape, power, seed):
+    rng = np.random.default_rng(seed)
+    coarse = rng.integers(-300, 300, shape) * 2.0 ** rng.integers(-9, 1, shape)  # with many ties
+    w = np.float32(np.where(rng.random(shape) < 0.5, coarse, rng.standard_normal(shape)) * 2.0**power)
+    w[0] = 0
+    values, scale = round_weight(torch.from_numpy(w.copy()), dtype)
+    assert np.array_equal((values.float() * scale).numpy(), formats.round_scaled(w, dtype))
