@@ -1,7 +1,7 @@
 """GR00T's denoise against its floor: the steps of notebooks/denoise.ipynb. docs/denoise.md describes a port."""
 
 from workbench import files
-from workbench.studies.denoise import legacy, plots, rungs
+from workbench.studies.denoise import budget, legacy, plots, rungs
 from workbench.studies.denoise.findings import plan_finding, run_finding, summary
 from workbench.studies.denoise.job import Job, prepare
 from workbench.studies.denoise.params import Params
@@ -30,6 +30,7 @@ __all__ = [
     "Job",
     "Params",
     "Port",
+    "budget",
     "card_profile",
     "config_tables",
     "count",

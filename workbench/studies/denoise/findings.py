@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from workbench import wording
 from workbench.accuracy import Check
+from workbench.precision.search import Found
 from workbench.record import Record, Row
 from workbench.studies.breakdown import Breakdown
 from workbench.studies.denoise import rungs
@@ -44,6 +45,7 @@ def summary(
     policies: Sequence[Row] = (),
     view: Breakdown | str | None = None,
     sample_check: Check | None = None,
+    found: Found | None = None,
 ) -> Row:
     floor = planned.floor(job.target.ceilings())
     result = {name: row.get(name) for name in HEADLINE} | {
@@ -59,6 +61,8 @@ def summary(
     }
     for gbs in REFERENCE_GBS:
         result[f"floor_ms_{gbs}"] = planned.total_bytes / gbs / 1e6
+    if found:
+        result["search"] = found.summary()
     if sample_check is not None:
         result |= {"reference_max_abs": sample_check.max_abs, "reference_matches": sample_check.passed}
     return result
@@ -69,14 +73,21 @@ def _plan(job: Job, planned: Work) -> str:
     return f"streams {wording.size(planned.total_bytes)}, for a predicted {floor.binds} floor of {wording.ms(floor.ms)}"
 
 
-def plan_finding(job: Job, planned: Work) -> str:
+def _search(job: Job, found: Found | None) -> str:
+    return found.sentence(synthetic=job.params.checkpoint is None) if found else ""
+
+
+def plan_finding(job: Job, planned: Work, found: Found | None = None) -> str:
     subject = f"{job.config.steps}-step denoise of {job.title} ({job.params.port or 'built-in implementation'})"
-    return (
+    text = (
         f"Dry run, nothing measured: on {job.target.name} under {job.policy.name}, the {subject} {_plan(job, planned)}."
     )
+    return f"{_search(job, found)} {text}".strip()
 
 
-def run_finding(record: Record, job: Job, planned: Work, sample_check: Check | None = None) -> str:
+def run_finding(
+    record: Record, job: Job, planned: Work, sample_check: Check | None = None, found: Found | None = None
+) -> str:
     row = main_row(record["rows"])
     what = "context and denoise" if job.timed_stage == "single" else "denoise"
     who = wording.who(record)
@@ -96,7 +107,7 @@ def run_finding(record: Record, job: Job, planned: Work, sample_check: Check | N
         parts.append(f"But the float32 model itself misses the sample's expected actions: {sample_check.reason}.")
     parts.append(rungs.sentence(record["rows"]))
     parts.append(f"Under {job.policy.name} on {job.target.name} it {_plan(job, planned)}.")
-    parts.append(_accuracy(record))
+    parts += [_accuracy(record), _search(job, found)]
     return " ".join(filter(None, parts))
 
 

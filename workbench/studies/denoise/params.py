@@ -1,55 +1,15 @@
-"""The study's parameters, and the dtype policies of params/policies/."""
+"""The study's parameters. Their defaults are in the notebook."""
 
-import fnmatch
-from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 
-from workbench import files, parameters
-from workbench.parameters import AnyPath, ExistingPath, Format, checked, one_of
-
-
-class Policy(parameters.Strict):
-    """Which number format each weight has."""
-
-    name: str = ""
-    description: str = ""
-    block_matrices: Format
-    others: Format = "bf16"
-    overrides: dict[str, Format] = pydantic.Field(default_factory=dict)  # glob over tensor names: format
-    tolerance: pydantic.PositiveFloat = 0.05  # a device's relative L2 error against float32; beyond it, it is wrong
-
-    def dtype_of(self, name: str, shape: tuple[int, ...]) -> str:
-        for pattern, dtype in self.overrides.items():
-            if fnmatch.fnmatchcase(name, pattern):
-                return dtype
-        return self.block_matrices if name.startswith("dit.block.") and len(shape) == 2 else self.others
-
-    @property
-    def dtypes(self) -> set[str]:
-        return {self.block_matrices, self.others, *self.overrides.values()}
-
-    def all_in(self, dtype: str) -> "Policy":
-        """What is timed in this policy's place on a device that lacks its formats."""
-        return Policy(
-            name=self.name, block_matrices=dtype, others=dtype, tolerance=1e-3 if dtype == "float32" else 0.05
-        )
-
-
-def policy_files() -> dict[str, Path]:
-    return files.catalogue("params", "policies/*.yaml")
-
-
-def read_policy(name: str) -> Policy:
-    path = policy_files().get(name) or Path(name).expanduser()
-    return files.read_data(path, Policy).model_copy(update={"name": path.stem})
-
-
-def _policy(value: Any) -> str:
-    if str(value).endswith((".yaml", ".yml", ".json")):
-        return str(parameters.find(value))
-    return parameters.match(value, policy_files())
+from workbench import parameters
+from workbench.parameters import AnyPath, ExistingPath, Format, ListOf, checked, one_of
+from workbench.precision.policy import Policy as Policy
+from workbench.precision.policy import PolicyName
+from workbench.precision.policy import policy_files as policy_files
+from workbench.precision.policy import read_policy as read_policy
 
 
 def _version(value: Any) -> str:
@@ -63,7 +23,9 @@ class Params(parameters.Params):
     work = ("version", "size", "layout", "trace_layout")
 
     version: Annotated[str, checked(_version)] | None
-    policy: Annotated[str, checked(_policy)]
+    policy: PolicyName
+    error_budget: pydantic.PositiveFloat | None
+    formats: ListOf[Format] | None
     size: Annotated[str, one_of("full", "tiny")]
     checkpoint: ExistingPath | None
     sample: str

@@ -1,0 +1,90 @@
+"""The search for the smallest policy, against enumeration."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support import papermill
+
+import workbench as wb
+from workbench import formats
+from workbench.precision import plots, search
+from workbench.precision.policy import Policy, read_policy
+
+FORMATS = ("bf16", "bfp8_b", "bfp4_b")
+
+
+class Residual:
+    """Layers of unlike sizes and gains."""
+
+    def __init__(self, seed, depth=6):
+        rng = np.random.default_rng(seed)
+        self.weights = {}
+        for i in range(depth // 2):
+            width, gain = rng.choice([32, 64, 160]), rng.choice([0.1, 0.4, 1.0])
+            self.weights[f"up{i}"] = rng.standard_normal((32, width)) / 32**0.5
+            self.weights[f"down{i}"] = gain * rng.standard_normal((width, 32)) / width**0.5
+        self.rounded = {(n, f): formats.round_to(w, f) for n, w in self.weights.items() for f in FORMATS}
+        self.sizes = {n: {f: formats.nbytes(w.shape, f) for f in FORMATS} for n, w in self.weights.items()}
+        self.asked = []
+
+    def forward(self, assignment, inputs):
+        x = np.random.default_rng([7, inputs]).standard_normal((128, 32))
+        weights = [self.rounded.get((name, assignment.get(name)), w) for name, w in self.weights.items()]
+        for up, down in zip(weights[::2], weights[1::2], strict=True):
+            x = x + np.tanh(x @ up) @ down
+        return x
+
+    def error(self, assignment, inputs):
+        self.asked.append(inputs)
+        exact = self.forward({}, inputs)
+        return float(np.linalg.norm(self.forward(assignment, inputs) - exact) / np.linalg.norm(exact))
+
+    def error_alone(self, layer, dtype):
+        return self.error({layer: dtype}, 0)
+
+
+@pytest.mark.parametrize(("seed", "budget"), [(0, 0.02), (1, 0.05), (2, 0.004), (3, 0.03)])
+def test_the_search_is_within_five_percent_of_enumeration(seed, budget):
+    model = Residual(seed)
+    found = search.search(model, model.sizes, budget)
+    assert model.asked.count(model.asked[-1]) == 1  # the reported error's inputs were used for nothing else
+    assert found.held_out_error == model.error(found.chosen.assignment, model.asked[-1]) <= budget
+
+    every = [dict(zip(model.sizes, chosen, strict=True)) for chosen in itertools.product(FORMATS, repeat=6)]
+    by_size = sorted((sum(model.sizes[n][f] for n, f in each.items()), i) for i, each in enumerate(every))
+    least = next(size for size, i in by_size if model.error(every[i], 0) <= budget)
+    assert least <= found.chosen.total_bytes <= 1.05 * least
+
+
+def test_a_large_model_is_measured_in_one_format_and_beats_the_uniform_policies():
+    model = Residual(0, depth=40)
+    found = search.search(model, model.sizes, 0.08, fixed_bytes=100)
+    assert len(model.asked) < 40 + 50
+    assert found.held_out_error <= 0.08
+    assert found.chosen.total_bytes < 0.9 * found.uniform[found.best_uniform].total_bytes
+    assert all(plot(found)._repr_png_() for plot in (plots.bytes_against_error, plots.sensitivity))
+
+
+def test_a_budget_out_of_reach_gives_the_smallest_error():
+    model = Residual(0)
+    least = model.error(dict.fromkeys(model.sizes, "bf16"), 0)
+    with pytest.raises(wb.WorkbenchError, match=f"the smallest error is {least:.3g}, with bf16"):
+        search.search(model, model.sizes, 1e-6)
+
+
+def test_an_override_that_decides_nothing_is_named():
+    policy = Policy(name="p", overrides={"a.*": "fp8", "a.b": "bf16", "typo*": "bf16", "c[0]": "fp8"})
+    assert [text.split()[6] for text in policy.unused(["a.b", "c[0]"])] == ["a.b,", "typo*,"]
+
+
+@pytest.mark.slow
+def test_the_denoise_writes_a_policy_that_it_takes(tmp_path):
+    first = papermill("denoise", tmp_path / "a", size="tiny", dry_run=True, error_budget=0.02)
+    found = first.ok["summary"]["search"]
+    assert found["rel_l2"] <= 0.02 and found["total_bytes"] < found["uniform"]["bfp8_b"]["total_bytes"]
+    assert "only shows the method" in first.record["finding"]
+    written = first.folder / "policy.yaml"
+    assert read_policy(str(written)).overrides == {layer["layer"]: layer["dtype"] for layer in found["layers"]}
+    second = papermill("denoise", tmp_path / "b", size="tiny", dry_run=True, policy=written)
+    assert second.ok["summary"]["target_bytes"] == found["total_bytes"]

@@ -1,0 +1,72 @@
+"""A policy gives each weight a number format. params/policies/ has some, and a search writes one."""
+
+import fnmatch
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+import yaml
+
+from workbench import files, parameters
+from workbench.parameters import Format, checked
+
+
+class Policy(parameters.Strict):
+    name: str = ""
+    description: str = ""
+    block_matrices: Format | None = None  # those of GR00T's transformer blocks; by default as the others
+    others: Format = "bf16"
+    overrides: dict[str, Format] = pydantic.Field(default_factory=dict)  # a weight's name, or a glob: its format
+    tolerance: pydantic.PositiveFloat = 0.05  # a device's relative L2 error against float32; beyond it, it is wrong
+
+    def dtype_of(self, name: str, shape: tuple[int, ...]) -> str:
+        for pattern, dtype in self.overrides.items():
+            if _matches(name, pattern):
+                return dtype
+        if self.block_matrices and name.startswith("dit.block.") and len(shape) == 2:
+            return self.block_matrices
+        return self.others
+
+    @property
+    def dtypes(self) -> set[str]:
+        return {self.block_matrices or self.others, self.others, *self.overrides.values()}
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """A sentence for each override that decides no weight's format."""
+        deciding = {next((pattern for pattern in self.overrides if _matches(name, pattern)), None) for name in names}
+        return [
+            f"the policy {self.name} has the override {pattern}, which applies to no weight"
+            for pattern in self.overrides
+            if pattern not in deciding
+        ]
+
+    def all_in(self, dtype: str) -> "Policy":
+        """What is timed in this policy's place on a device that lacks its formats."""
+        tolerance = 1e-3 if dtype == "float32" else 0.05
+        return Policy(name=self.name, block_matrices=dtype, others=dtype, tolerance=tolerance)
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(exclude={"name"}, exclude_none=True), sort_keys=False, width=120)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def policy_files() -> dict[str, Path]:
+    return files.catalogue("params", "policies/*.yaml")
+
+
+def read_policy(name: str) -> Policy:
+    path = policy_files().get(name) or Path(name).expanduser()
+    return files.read_data(path, Policy).model_copy(update={"name": path.stem})
+
+
+def _name_or_file(value: Any) -> str:
+    if str(value).endswith((".yaml", ".yml", ".json")):
+        return str(parameters.find(value))
+    return parameters.match(value, policy_files())
+
+
+PolicyName = Annotated[str, checked(_name_or_file)]  # the type of a `policy` parameter

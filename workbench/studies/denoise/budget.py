@@ -1,0 +1,72 @@
+"""The denoise as the precision search sees it."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from workbench import hardware
+from workbench.accuracy import check_close
+from workbench.errors import WorkbenchError
+from workbench.precision import search
+from workbench.precision.policy import Policy
+from workbench.studies.denoise import steps
+from workbench.studies.denoise.builtin import BuiltinPort
+from workbench.studies.denoise.job import Job
+from workbench.work import Work
+
+
+class Emulator:
+    """The matrices that the denoise streams are chosen for. Vectors, and the context's weights, stay in `others`."""
+
+    def __init__(self, job: Job) -> None:
+        if job.params.port:
+            raise WorkbenchError("error_budget emulates the built-in model: leave it out with a port")
+        values = sum(math.prod(recipe.shape) for recipe in job.weights.recipes.values())
+        hardware.require_memory(9 * values, f"the search on {job.title}")
+        self.job = job
+        self.formats = job.params.formats or search.formats_of(job.target)
+        self.others = "float32" if self.formats == ["float32"] else "bf16"
+        self.reference = functools.cache(lambda inputs: steps.float32_actions(self._on(inputs))[-1])
+
+    def policy(self, assignment: search.Assignment) -> Policy:
+        return Policy(
+            name="searched",
+            description=f"found for {self.job.title} on {self.job.target.name}",
+            others=self.others,
+            overrides=dict(assignment),
+            tolerance=max(0.05, 2 * (self.job.params.error_budget or 0)),
+        )
+
+    def work(self, assignment: search.Assignment) -> Work:
+        return steps.count(BuiltinPort(dataclasses.replace(self.job, policy=self.policy(assignment))))
+
+    def sizes(self) -> tuple[dict[str, dict[str, int]], int]:
+        """The bytes that each matrix streams on the target in each format, and those of the other weights."""
+        plain = self.work({})
+        sizes: dict[str, dict[str, int]] = {cost.name: {} for cost in plain.costs if cost.op == "linear"}
+        for dtype in self.formats:
+            streamed = self.work(dict.fromkeys(sizes, dtype)).bytes_by(lambda _, name: name)
+            for name in sizes:
+                sizes[name][dtype] = streamed[name]
+        return sizes, sum(n for name, n in plain.bytes_by(lambda _, name: name).items() if name not in sizes)
+
+    def error(self, assignment: search.Assignment, inputs: int) -> float:
+        return self._error(self.policy(assignment), inputs)
+
+    def error_alone(self, layer: str, dtype: str) -> float:
+        return self._error(Policy(others="float32", overrides={layer: dtype}), 0)
+
+    def _error(self, policy: Policy, inputs: int) -> float:
+        actions = steps.emulated_actions(self._on(inputs), policy)[-1]
+        error = check_close(actions, self.reference(inputs)).rel_l2
+        return math.inf if error is None else error
+
+    def _on(self, inputs: int) -> Job:
+        """Other noise, and, unless the observation is the user's own, another observation."""
+        rng = np.random.default_rng([self.job.params.noise_seed, 1 + inputs])
+        sample = self.job.sample
+        redrawn = ("noise", "features", "state") if self.job.params.sample.lower() == "canonical" else ("noise",)
+        drawn = {name: rng.standard_normal(getattr(sample, name).shape, np.float32) for name in redrawn}
+        return dataclasses.replace(self.job, sample=dataclasses.replace(sample, **drawn))
