@@ -36,4 +36,6 @@ else
 	[ ! -e .venv/lib/libstdc++.so.6 ] || echo 'import ctypes, sys; ctypes.CDLL(sys.prefix + "/lib/libstdc++.so.6")' \
 		> .venv/lib/python3.12/site-packages/libstdcxx.pth
 endif
+# The tests' oracle for profiles. Its pins would replace matplotlib.
+	$(BIN)/python -m pip install --quiet --no-deps tt-perf-report==1.4.1
 	touch $@

@@ -140,7 +140,7 @@ class _Problem:
         return self.trials[choice]
 
     def measure_layers(self) -> None:
-        """Set `squares`: what each layer in each format adds to `base`, the squared error of the best uniform policy."""
+        """Set `squares`: what each layer in each format adds to `base`, the best uniform policy's squared error."""
         measured = self.formats if self.small else [self.narrowest]
         alone = np.zeros((len(self.layers), len(measured)))
         for i, layer in enumerate(progress.track(self.layers, "each layer alone")):

@@ -58,5 +58,7 @@ def where_time_goes(
     view: Breakdown | str | None = steps.card_profile(job, planned)
     if view is None and bench:
         view = steps.replay_profile(bench.job, bench.session, steps.timed_trace(stages), bench.streamed.work)
+    for warning in view.warnings if isinstance(view, Breakdown) else ():
+        run.warn(warning)
     run.summary["breakdown"] = view if isinstance(view, Breakdown) else None
     return view or "for a Tenstorrent card, give ops_csv, the file that its profiler writes"

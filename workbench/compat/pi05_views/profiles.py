@@ -9,4 +9,6 @@ def chosen(run: Run[Params], job: Job) -> Breakdown | str:
     view = steps.card_profile(job) or steps.replay_profile(run.rows)
     if isinstance(view, Breakdown):
         run.summary["breakdown"] = view
+        for warning in view.warnings:
+            run.warn(warning)
     return view

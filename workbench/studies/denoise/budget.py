@@ -67,6 +67,6 @@ class Emulator:
         """Other noise, and, unless the observation is the user's own, another observation."""
         rng = np.random.default_rng([self.job.params.noise_seed, 1 + inputs])
         sample = self.job.sample
-        redrawn = ("noise", "features", "state") if self.job.params.sample.lower() == "canonical" else ("noise",)
+        redrawn = ("noise", "features") if self.job.params.sample.lower() == "canonical" else ("noise",)
         drawn = {name: rng.standard_normal(getattr(sample, name).shape, np.float32) for name in redrawn}
         return dataclasses.replace(self.job, sample=dataclasses.replace(sample, **drawn))
