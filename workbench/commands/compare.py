@@ -1,4 +1,4 @@
-"""Give each row of run B a verdict against run A."""
+"""Give each row of run B a verdict against run A, and say whether the answers changed."""
 
 import argparse
 import dataclasses
@@ -8,39 +8,53 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
-from workbench.results import compare
+from workbench.results import answers, compare, compare_text, runs, sides
+from workbench.results.compare_text import describe as describe
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("workbench compare", description=__doc__)
+    add = parser.add_argument
+    add("a", type=Path, nargs="?", help="before: a run's folder, id or report; by default the last one like b")
+    add("b", type=Path, nargs="?", help="after; by default the newest run")
+    add("--runs", type=Path, help="the folder in which ids and defaults are looked up (outputs/)")
+    add("--min-effect", type=float, default=compare.MIN_EFFECT, help="the least change in time that counts (0.05)")
+    add("--tolerance", type=float, help="the least relative L2 change in an output that counts (by its format)")
+    add("--fail-on-regression", action="store_true", help="exit 1 if a row is slower, newly wrong, or not judged")
+    add("--fail-on-change", action="store_true", help="exit 1 if the outputs changed, or cannot be compared")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the verdicts as JSON")
+    form.add_argument("--markdown", action="store_true", help="print the verdict and its table for a pull request")
+    return parser
 
 
 def main(words: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("workbench compare", description=__doc__)
-    parser.add_argument("a", type=Path, help="before: a run folder, a record.json, or the original denoise's JSON")
-    parser.add_argument("b", type=Path, help="after")
-    parser.add_argument(
-        "--min-effect", type=float, default=compare.MIN_EFFECT, help="the least change that counts (0.05)"
-    )
-    parser.add_argument("--fail-on-regression", action="store_true", help="exit 1 if a row is slower or newly wrong")
-    parser.add_argument("--json", action="store_true", help="print the verdicts as JSON")
-    args = parser.parse_args(words)
-    if not 0 <= args.min_effect < 1:
-        raise WorkbenchError(f"--min-effect {args.min_effect:g} is not a fraction: 0.05 is 5%")
-    a, b = compare.read(args.a.expanduser()), compare.read(args.b.expanduser())
+    args = _parser().parse_args(words)
+    for flag, value in (("--min-effect", args.min_effect), ("--tolerance", args.tolerance or 0)):
+        if not 0 <= value < 1:
+            raise WorkbenchError(f"{flag} {value:g} is not a fraction: 0.05 is 5%")
+    paths = sides.choose(args.a, args.b, (args.runs or runs.default_root()).expanduser())
+    if args.b is None:
+        print(f"A is {paths[0]}, and B is {paths[1]}", file=sys.stderr)
+    a, b = map(compare.read, paths)
     verdicts = compare.compare(a, b, args.min_effect)
+    outputs = answers.compare(a, b, args.tolerance)
+    finding = f"{compare.sentence(a, b, verdicts)} {answers.sentence(outputs)}"
+
     if args.json:
-        print(json.dumps([dataclasses.asdict(verdict) for verdict in verdicts], indent=1))
+        changed = [x for x in outputs if x.verdict != "unchanged"]
+        listed = verdicts + [compare.Verdict(f"outputs of {x.label}", x.verdict, reason=x.reason) for x in changed]
+        print(json.dumps([dataclasses.asdict(verdict) for verdict in listed], indent=1))
+    elif args.markdown:
+        print(compare_text.markdown(finding, verdicts, outputs), end="")
     else:
-        width = max((len(verdict.row) for verdict in verdicts), default=0)
-        print(
-            *(f"{verdict.row:<{width}}  {describe(verdict)}" for verdict in verdicts),
-            compare.sentence(a, b, verdicts),
-            sep="\n",
-        )
-    if args.fail_on_regression and not any(verdict.ratio for verdict in verdicts):
-        print("warning: no time was compared", file=sys.stderr)
-    return int(args.fail_on_regression and any(verdict.regression for verdict in verdicts))
+        print(compare_text.lines(finding, verdicts, outputs))
 
-
-def describe(v: compare.Verdict) -> str:
-    parts = [f"{v.verdict}{' (provisional)' * v.provisional}", "newly wrong" * v.newly_wrong, v.reason]
-    if v.ratio:
-        parts.append(f"{v.a_ms:.4g} ms to {v.b_ms:.4g} ms, ratio {v.ratio:.3f} ({v.low:.3f} to {v.high:.3f})")
-    return "  ".join(filter(None, [*parts, v.accuracy]))
+    failures = []
+    if args.fail_on_regression:
+        failures.append(compare.failure(verdicts))
+    if args.fail_on_change:
+        failures.append(answers.failure(outputs))
+    for failure in filter(None, failures):
+        print(f"the gate fails: {failure}", file=sys.stderr)
+    return int(any(failures))

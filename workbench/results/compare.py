@@ -2,24 +2,31 @@
 
 import dataclasses
 import math
-import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench import files, interleave, record, timing
-from workbench.errors import WorkbenchError, one_line
+from workbench import files, interleave, record, wording
 from workbench.record import Record, Row
+from workbench.results import comparable, intervals, legacy, runs
+from workbench.results.comparable import PRECISION as PRECISION
+from workbench.results.comparable import Pair
+from workbench.results.comparable import identity as identity
+from workbench.results.comparable import obstacles as obstacles
+from workbench.results.intervals import MIN_PROCESSES
 
 MIN_EFFECT = 0.05
-MIN_PROCESSES = 3
-PRECISION = ("policy", "dtype", "variant")
+LEAST_PROFILED_MS = 1e-3  # a smaller change in one op of a profile does not count
 ACCURACY = ("rel_l2", "cosine", "pcc", "cos_vs_fp32_ref", "maxdiff_vs_ref", "rel_max_diff", "token_flip_share")
+KINDS = ("slower", "faster", "same", "ambiguous", "not comparable")
+# Parameters that say how long to measure or where to store, and not what is run.
+INCIDENTAL = ("policy", "out", "reps", "warmup", "budget_s", "rounds", "profile", "target", "cache_root")
 
 
 @dataclasses.dataclass
 class Verdict:
     row: str
-    verdict: str  # faster, slower, same, ambiguous or not comparable
+    verdict: str  # one of KINDS
     a_ms: float | None = None
     b_ms: float | None = None
     ratio: float | None = None  # B's time over A's
@@ -29,192 +36,242 @@ class Verdict:
     newly_wrong: bool = False
     accuracy: str = ""
     reason: str = ""
+    work: str = ""  # the change in FLOPs and in bytes
+    lost: bool = False  # it ran in A, and B rejected or skipped it
+    unjudged: bool = False  # A has a time for it, and still there is no verdict
 
     @property
     def regression(self) -> bool:
-        return self.verdict == "slower" or self.newly_wrong
+        return self.verdict == "slower" or self.newly_wrong or self.lost
+
+    @property
+    def failure(self) -> str | None:
+        """Why it fails `--fail-on-regression`, if it does. What could not be judged does not pass."""
+        if self.verdict == "slower":
+            return "it is slower"
+        return self.reason if self.regression or self.unjudged else None
 
 
 def read(path: Path) -> Record:
-    """A run folder, a record.json, or the JSON of the original denoise benchmark."""
-    if path.suffix == ".json" and path.is_file() and path.stat().st_size < files.MAX_TEXT_BYTES:
+    """A run's folder, its record.json or its report, or a `gr00t-tt-perf/1` result file."""
+    if path.suffix.lower() == ".json" and path.is_file() and path.stat().st_size < files.MAX_TEXT_BYTES:
         data = files.read_data(path, dict[str, Any])
         if "stages" in data and data.get("schema") != record.SCHEMA:
-            try:
-                return _from_original(data, path)
-            except (KeyError, TypeError, AttributeError, ValueError) as error:
-                raise WorkbenchError(f"{path} is not a gr00t-tt-perf/1 result: {one_line(error)}") from None
-    return record.load(path)
-
-
-def _from_original(data: dict[str, Any], path: Path) -> Record:
-    """What that file does not say is None, which is assumed to match. The original ran at true size, on Tenstorrent."""
-    stage, meta, args, device = (
-        data["stages"]["denoise"],
-        data.get("meta") or {},
-        data.get("args") or {},
-        data.get("device") or {},
-    )
-    row = {
-        "policy": args.get("policy"),
-        "dtype": stage.get("dtype"),
-        "numerics": "native",
-        "status": "ok",
-        "clock": "host",
-    }
-    row |= {"median_ms": stage["value"] and float(stage["value"]), "samples_ms": meta.get("samples_ms")}
-    given = {name: args[name] for name in ("size", "trace_layout", "layout") if args.get(name)}
-    return {
-        "study": "denoise",
-        "id": path.name,
-        "status": "ok",
-        "device": device if "kind" in device else {"kind": "tt", "mode": "none" if data.get("dry_run") else "real"},
-        "implementation": data.get("implementation"),
-        "weights": meta.get("weights"),
-        "work": {"size": "full", "version": data["version"]} | given,
-        "row_key": ["policy", "dtype", "numerics"],
-        "rows": [row],
-    }
-
-
-def identity(run: Record) -> dict[str, Any]:
-    """What must be equal for two times to be compared. A port's commit may differ: that is the change under test."""
-    device = run["device"]
-    weights = run["weights"]
-    implementation = run["implementation"] and run["implementation"].partition("@")[0]
-    if implementation == (run.get("source") or {}).get("file"):  # a user's own study, whose file may be copied
-        implementation = None
-        weights = weights if weights and weights.startswith("checkpoint") else None
-    return {
-        "study": run["study"],
-        "device kind": device.get("kind"),
-        "device": device.get("name"),
-        "device mode": device.get("kind") and device.get("mode"),  # a run may fail before it has a device
-        "implementation": implementation,
-        "model weights": weights and weights.rpartition("(")[2].rstrip(")"),  # a checkpoint's fingerprint, not its path
-    } | {name if name in ("size", "model") else f"model ({name})": str(value) for name, value in run["work"].items()}
-
-
-def obstacles(a: Record, b: Record) -> list[str]:
-    ours, theirs = identity(a), identity(b)
-    found = [
-        f"another {name}: {value} against {theirs[name]}"
-        for name, value in ours.items()
-        if None not in (value, theirs.get(name)) and value != theirs[name]
-    ]
-    if any(text.startswith("another device:") for text in found):  # which says it all
-        found = [text for text in found if not text.startswith("another device ")]
-    for side, run in (("A", a), ("B", b)):
-        if observers := (run["device"].get("facts") or {}).get("observers"):
-            found.append(f"{side} was timed under {', '.join(observers)}")
-    return found
+            return legacy.as_run(data, path)
+    elif path.is_file() and path.suffix.lower() != ".json" and (path.parent / "record.json").is_file():
+        path = path.parent
+    return runs.read(path) | {"folder": str(path if path.is_dir() else path.parent)}
 
 
 def compare(a: Record, b: Record, min_effect: float = MIN_EFFECT) -> list[Verdict]:
-    blocked = "; ".join(obstacles(a, b))
-    # A field that one side never fills, as the original's dtype, cannot tell rows apart.
-    key = [name for name in b["row_key"] if all(any(r.get(name) is not None for r in run["rows"]) for run in (a, b))]
-    before, after = record.by_label(a["rows"], key), record.by_label(b["rows"], key)
-    _pair_precisions(before, after, key)
+    """A verdict for each row that has a time, or whose state or accuracy changed. Untimed taps are left out."""
+    blocked = obstacles(a, b)
+    pairs = comparable.pairs(a, b) + _profile_total(a, b)
+    same_code = _same_code(a, b)
     verdicts = []
-    for label in before | after:
-        if label in before and label in after:
-            verdicts.append(_judge(label, before[label], after[label], blocked, min_effect))
+    for pair in pairs:
+        if pair.a is None or pair.b is None:
+            verdict = _unmatched(pair, b, blocked)
         else:
-            lost = label in before and before[label]["status"] == "ok" and b["status"] in ("crashed", "failed")
-            reason = blocked or (
-                f"B {b['status']} without this row" if lost else f"only in {'A' if label in before else 'B'}"
-            )
-            verdicts.append(Verdict(label, "not comparable", newly_wrong=lost and not blocked, reason=reason))
-    if a["status"] == "ok" and b["status"] in ("crashed", "failed") and not any(v.newly_wrong for v in verdicts):
-        verdicts.append(
-            Verdict("the run", "not comparable", newly_wrong=True, reason=f"B {b['status']}: {b.get('error')}")
-        )
+            verdict = judge_row(pair.label, pair.a, pair.b, min_effect, blocked, same_code)
+        if _is_news(verdict, pair):
+            verdicts.append(verdict)
+
+    if (problem := _unfinished(a, b)) and not any(verdict.newly_wrong for verdict in verdicts):
+        verdicts.append(Verdict("the run", "not comparable", newly_wrong=True, reason=problem))
+    if (problem := _nothing_matched(a, b, pairs, blocked)) and not any(verdict.failure for verdict in verdicts):
+        verdicts.append(Verdict("the run", "not comparable", unjudged=True, reason=problem))
     return verdicts
 
 
-def _pair_precisions(before: dict[str, Row], after: dict[str, Row], key: list[str]) -> None:
-    """If each side has one timed row left over, and they differ only in precision, that is the change under test."""
-    left = [
-        [k for k, row in ours.items() if k not in theirs and record.time_ms(row)]
-        for ours, theirs in ((before, after), (after, before))
-    ]
-    if key and all(len(labels) == 1 for labels in left):
-        (old,), (new,) = left
-        if all(before[old].get(name) == after[new].get(name) for name in key if name not in PRECISION):
-            before[f"{old} to {new}"], after[f"{old} to {new}"] = before.pop(old), after.pop(new)
+def _profile_total(a: Record, b: Record) -> list[Pair]:
+    """Ops come and go between two profiles, so their sum is judged too."""
+    totals = [(run.get("summary") or {}).get("device_ms") for run in (a, b)]
+    if not all(totals) or not any(map(_is_profiled, a["rows"])):
+        return []
+    before, after = [{"status": "ok", "clock": "profiler", "median_ms": ms} for ms in totals]
+    return [Pair("all ops", before, after)]
 
 
-def _judge(label: str, a: Row, b: Row, blocked: str, min_effect: float) -> Verdict:
-    result = Verdict(label, "not comparable", record.time_ms(a), record.time_ms(b), accuracy=_accuracy_change(a, b))
-    result.newly_wrong = b["status"] in record.FAILING and a["status"] not in record.FAILING
-    differing = [(what, a.get(name), b.get(name)) for what, name in (("clock", "clock"), ("size", "flops"))]
-    reasons = [blocked, *(f"another {what}: {x} against {y}" for what, x, y in differing if x and y and x != y)]
-    reasons += ["one was timed with cold caches" * (bool(a.get("cold")) != bool(b.get("cold")))]
+def _is_profiled(row: Row) -> bool:
+    return row.get("clock") == "profiler"
+
+
+def _is_news(verdict: Verdict, pair: Pair) -> bool:
+    if verdict.a_ms or verdict.b_ms or verdict.failure:
+        return True
+    if pair.a is None or pair.b is None or pair.a.get("tap") is not None:
+        return False
+    return bool(verdict.accuracy or verdict.work or pair.a["status"] != pair.b["status"])
+
+
+def _unmatched(pair: Pair, b: Record, blocked: list[str]) -> Verdict:
+    verdict = Verdict(pair.label, "not comparable")
+    if pair.b is not None:
+        verdict.b_ms = record.time_ms(pair.b)
+        verdict.reason = "only in B"
+        verdict.newly_wrong = pair.b["status"] in record.FAILING
+        if verdict.newly_wrong:
+            verdict.reason += f", where it is {pair.b['status']}"
+    elif pair.a is not None:
+        verdict.a_ms = record.time_ms(pair.a)
+        verdict.reason = "only in A"
+        verdict.unjudged = verdict.a_ms is not None and not _is_profiled(pair.a)
+        if verdict.a_ms and b["status"] != "ok" and not blocked:
+            verdict.reason = f"B {_ending(b)} without this row"
+            verdict.newly_wrong = True
+    verdict.reason = "; ".join(blocked) or verdict.reason
+    return verdict
+
+
+def judge_row(
+    label: str, a: Row, b: Row, min_effect: float = MIN_EFFECT, blocked: Sequence[str] = (), same_code: bool = False
+) -> Verdict:
+    """`blocked` holds the obstacles between the two runs."""
+    verdict = Verdict(label, "not comparable", record.time_ms(a), record.time_ms(b))
+    verdict.accuracy = _accuracy_change(a, b)
+    verdict.work = _work_change(a, b)
+    verdict.newly_wrong = b["status"] in record.FAILING and a["status"] not in record.FAILING
+    verdict.lost = a["status"] == "ok" and b["status"] in ("rejected", "skipped")
+
+    reasons = [*blocked, *comparable.row_obstacles(a, b)]
     reasons += [f"{side} is {row['status']}" for side, row in (("A", a), ("B", b)) if row["status"] != "ok"]
-    reasons += [
-        f"{side} was timed under {row['observers']}" for side, row in (("A", a), ("B", b)) if row.get("observers")
-    ]
-    if any(reasons) or not (result.a_ms and result.b_ms):
-        result.reason = "; ".join(filter(None, reasons)) or "not timed"
-        return result
+    if not reasons and not (verdict.a_ms and verdict.b_ms):
+        reasons.append("emulated, and so not timed" if b.get("numerics") == "emulated" else "not timed")
+    if reasons:
+        verdict.reason = "; ".join(reasons)
+        verdict.unjudged = verdict.a_ms is not None and a["status"] == "ok"
+        return verdict
 
-    rounds = [row.get("rounds_ms") or [ms] for row, ms in ((a, result.a_ms), (b, result.b_ms))]
-    result.a_ms, result.b_ms = map(statistics.geometric_mean, rounds)
-    result.ratio, result.provisional = result.b_ms / result.a_ms, min(map(len, rounds)) < MIN_PROCESSES
-    if result.provisional:
-        (a_low, a_high), (b_low, b_high) = _span(a, rounds[0]), _span(b, rounds[1])
-        result.low, result.high = b_low / a_high, b_high / a_low
-    else:
-        margin = _welch_margin(*rounds)
-        result.low, result.high = result.ratio / margin, result.ratio * margin
-    result.verdict = interleave.verdict(result.ratio, result.low, result.high, min_effect)
-    return result
+    if a.get("policy") != b.get("policy") and a.get("dtype") and a["dtype"] == b.get("dtype") and not verdict.work:
+        verdict.reason = f"both policies ran as {a['dtype']}, so the timed work was the same"
+        if same_code:
+            verdict.verdict = "same"
+            verdict.reason += ", and the times differ only by noise"
+            return verdict
+    _judge_times(verdict, a, b, min_effect)
+    return verdict
 
 
-def _span(row: Row, rounds: list[float]) -> tuple[float, float]:
-    """The median's interval within one process, widened to take in every process."""
-    ends = [*rounds, *(timing.median_interval(row["samples_ms"]) if row.get("samples_ms") else ())]
-    return max(min(ends), 1e-9), max(ends)
+def _judge_times(verdict: Verdict, a: Row, b: Row, min_effect: float) -> None:
+    ratio = intervals.ratio(a, b)
+    verdict.a_ms = ratio.a_ms
+    verdict.b_ms = ratio.b_ms
+    if not _is_profiled(a) and (intervals.has_one_sample(a) or intervals.has_one_sample(b)):
+        verdict.reason = "one sample gives no verdict: raise reps or budget_s"
+        verdict.unjudged = True
+        return
+    verdict.ratio = ratio.value
+    verdict.low = ratio.low
+    verdict.high = ratio.high
+    verdict.provisional = ratio.provisional
+    verdict.verdict = interleave.verdict(ratio.value, ratio.low, ratio.high, min_effect)
+    if _is_profiled(a) and abs(ratio.b_ms - ratio.a_ms) < LEAST_PROFILED_MS:
+        verdict.verdict = "same"
 
 
-def _welch_margin(a_ms: list[float], b_ms: list[float]) -> float:
-    """The factor either side of the ratio, by Welch's t on the logarithms of the processes' medians."""
-    from scipy.special import stdtrit
+def _same_code(a: Record, b: Record) -> bool:
+    """Whether nothing but the policy tells the two runs apart."""
 
-    parts = [(statistics.variance(map(math.log, side)) / len(side), len(side) - 1) for side in (a_ms, b_ms)]
-    variance = sum(v for v, _ in parts)
-    if variance < 1e-24:
-        return 1.0
-    freedom = variance**2 / sum(v**2 / n for v, n in parts)
-    return math.exp(stdtrit(freedom, (1 + interleave.CONFIDENCE) / 2) * math.sqrt(variance))
+    def facts(run: Record) -> list[object]:
+        environment = run.get("environment") or {}
+        settings = {name: value for name, value in (run.get("params") or {}).items() if name not in INCIDENTAL}
+        return [run["implementation"], environment.get("commit"), environment.get("versions"), settings]
+
+    return facts(a) == facts(b)
+
+
+def _ending(run: Record) -> str:
+    return "did not finish" if run["status"] == "running" else run["status"]
+
+
+def _unfinished(a: Record, b: Record) -> str | None:
+    """B may have failed as A did, on rows that are wrong in both. Any other bad end counts against it."""
+    if b["status"] == "ok":
+        return None
+    if a["status"] == b["status"] == "failed" and any(row["status"] in record.FAILING for row in b["rows"]):
+        return None
+    return f"B {_ending(b)}: {b['error']}" if b.get("error") else f"B {_ending(b)}"
+
+
+def _nothing_matched(a: Record, b: Record, pairs: list[Pair], blocked: list[str]) -> str | None:
+    for side, run in (("A", a), ("B", b)):
+        if not run["rows"]:
+            return f"{side} has no rows"
+    if blocked:
+        return "; ".join(blocked)
+    matched = [(pair.a, pair.b) for pair in pairs if pair.a is not None and pair.b is not None]
+    if not matched:
+        return "no row of A has a match in B"
+    if any(map(record.time_ms, b["rows"])) and not any(record.time_ms(old) for old, _ in matched):
+        return "A has no time to set B's against"
+    return None
 
 
 def _accuracy_change(a: Row, b: Row) -> str:
-    pairs = [(name, a.get(name), b.get(name)) for name in ACCURACY]
-    return ", ".join(
-        f"{name} {x:.6g} to {y:.6g}"
-        for name, x, y in pairs
-        if isinstance(x, int | float) and isinstance(y, int | float) and f"{x:.6g}" != f"{y:.6g}"
-    )
+    changes = []
+    for name in ACCURACY:
+        old = a.get(name)
+        new = b.get(name)
+        if isinstance(old, int | float) and isinstance(new, int | float) and f"{old:.6g}" != f"{new:.6g}":
+            changes.append(f"{name} {old:.6g} to {new:.6g}")
+    return ", ".join(changes)
+
+
+def _work_change(a: Row, b: Row) -> str:
+    changes = []
+    for name, noun, in_words in (("flops", "FLOPs", wording.flops), ("total_bytes", "weights", wording.size)):
+        old = a.get(name)
+        new = b.get(name)
+        if isinstance(old, int | float) and isinstance(new, int | float) and old != new:
+            changes.append(f"{noun} {in_words(old)} to {in_words(new)}")
+    return ", ".join(changes)
+
+
+def failure(verdicts: list[Verdict]) -> str | None:
+    """Why `--fail-on-regression` fails, if it does."""
+    failing = sorted((verdict for verdict in verdicts if verdict.failure), key=lambda verdict: not verdict.regression)
+    if not failing:
+        return None
+    text = f"{failing[0].row}: {failing[0].failure}"
+    return f"{text} (and {len(failing) - 1} more)" if failing[1:] else text
 
 
 def sentence(a: Record, b: Record, verdicts: list[Verdict]) -> str:
-    kinds = ("slower", "faster", "same", "ambiguous", "not comparable")
-    counts = {kind: sum(v.verdict == kind for v in verdicts) for kind in kinds}
-    counts["newly wrong"] = sum(v.newly_wrong for v in verdicts)
-    parts = [f"B against A: {', '.join(f'{n} {kind}' for kind, n in counts.items() if n) or 'no rows'}."]
-    if changes := [v for v in verdicts if v.verdict in kinds[:2]]:
-        top = max(changes, key=lambda v: abs(math.log(v.ratio or 1)))
-        parts.append(
-            f"The largest change is {top.row}, at {top.ratio:.3f} times the time ({top.low:.3f} to {top.high:.3f})."
-        )
+    timed = [verdict for verdict in verdicts if verdict.a_ms or verdict.b_ms]
+    counts = {kind: sum(verdict.verdict == kind for verdict in timed) for kind in KINDS}
+    counts["newly wrong"] = sum(verdict.newly_wrong for verdict in verdicts)
+    counts["no longer run"] = sum(verdict.lost for verdict in verdicts)
+    tally = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+    parts = [f"B against A: {tally or 'no row has a time, and none is newly wrong'}."]
+    parts += _largest_changes(verdicts)
     if blocked := obstacles(a, b):
         parts.append(f"The runs differ: {'; '.join(blocked)}.")
-    if any(v.provisional for v in verdicts):
-        parts.append(
-            f"This is provisional: a side has fewer than {MIN_PROCESSES} processes; use rounds={MIN_PROCESSES}."
-        )
+    else:
+        parts += [f"{v.reason[0].upper()}{v.reason[1:]}." for v in verdicts if v.row == "the run"]
+    if any(verdict.verdict == "same" and verdict.ratio is None for verdict in verdicts):
+        parts.append("The two policies ran in one format, so the timed work was the same.")
+        changed = [verdict for verdict in verdicts if verdict.accuracy and not verdict.a_ms]
+        parts += [f"Emulated, {verdict.accuracy.partition(', ')[0]}." for verdict in changed[-1:]]
+    if any(map(_is_profiled, a["rows"])):
+        parts.append("A profile has one value for each op, so these verdicts have no interval.")
+    elif any(verdict.provisional for verdict in verdicts):
+        parts.append(f"This is provisional: a side has under {MIN_PROCESSES} processes; use rounds={MIN_PROCESSES}.")
     if None in (a["implementation"], b["implementation"]) and not blocked:
-        parts.append("The original's JSON names no implementation or card; they are assumed to match.")
+        parts.append("One side names no implementation or card; they are assumed to match.")
     return " ".join(parts)
+
+
+def _largest_changes(verdicts: list[Verdict]) -> list[str]:
+    parts = []
+    for total in verdicts:
+        if total.row == "all ops" and total.a_ms and total.b_ms:
+            parts.append(f"All ops together went from {wording.ms(total.a_ms)} to {wording.ms(total.b_ms)}.")
+    changes = [verdict for verdict in verdicts if verdict.verdict in ("slower", "faster")]
+    if changes:
+        top = max(changes, key=lambda verdict: abs(math.log(verdict.ratio or 1)))
+        text = f"The largest change is {top.row}, at {top.ratio:.3f} times the time"
+        if top.low != top.high:
+            text += f" ({top.low:.3f} to {top.high:.3f})"
+        parts.append(f"{text}, with {top.work}." if top.work else f"{text}.")
+    return parts

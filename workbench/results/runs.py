@@ -21,25 +21,31 @@ def default_root() -> Path:
     return files.project_root() / "outputs"
 
 
+def read(path: Path) -> Record:
+    """A run's record. One that is still open, though its process on this host is gone, has crashed."""
+    run = record.load(path)
+    here = run["environment"].get("host") == platform.node()
+    if run["status"] == "running" and here and not psutil.pid_exists(run["environment"].get("pid", 1)):
+        run |= {"status": "crashed", "error": "its process was killed before it could close the record"}
+    return run
+
+
 def read_all(root: Path, on_damage: Callable[[str], object]) -> list[tuple[Path, Record]]:
     """Each run's folder and record, oldest first. A damaged one is named and skipped."""
     if not root.is_dir():
         raise WorkbenchError(f"{root} is not a folder of runs")
     runs = []
-    for folder in _folders(root):
+    for folder in folders(root):
         try:
-            run = record.load(folder)
+            run = read(folder)
         except WorkbenchError as error:
             on_damage(f"skipped: {error}")
             continue
-        here = run["environment"].get("host") == platform.node()
-        if run["status"] == "running" and here and not psutil.pid_exists(run["environment"].get("pid", 1)):
-            run |= {"status": "crashed", "error": "its process was killed before it could close the record"}
         runs.append((folder, run))
     return sorted(runs, key=lambda run: (run[1]["started"], run[0]))
 
 
-def _folders(root: Path) -> Iterator[Path]:
+def folders(root: Path) -> Iterator[Path]:
     for folder, children, names in os.walk(root):
         if "record.json" in names:
             children.clear()  # a run's further rounds belong to it

@@ -7,10 +7,11 @@ from typing import Any
 
 from workbench import record
 from workbench.record import Record
-from workbench.results import compare
+from workbench.results import comparable, compare
 
 MOST_LINES = 6
-WIDTH, HEIGHT = 760, 170  # of a chart's plotting area
+WIDTH = 760  # of a chart's plotting area
+HEIGHT = 170
 
 
 @dataclasses.dataclass
@@ -23,39 +24,68 @@ class Entry:
 
 
 def series(entries: list[Entry]) -> list[list[Entry]]:
-    """Group the timed runs that can be compared, and note each one's regressions."""
-    groups = collections.defaultdict(list)
+    """Group the timed runs that `compare` would set against each other, and note each one's regressions."""
+    groups: list[list[Entry]] = []
     for entry in entries:
-        if entry.run["device"].get("mode") == "real":
-            groups[tuple(compare.identity(entry.run).items())].append(entry)
-    for group in groups.values():
-        latest: dict[str, record.Row] = {}  # a run may hold only some rows: each is set against its last appearance
-        for entry in group:
-            rows = record.by_label(entry.run["rows"], entry.run["row_key"])
-            before = entry.run | {"rows": list(latest.values())}
-            entry.regressions = [
-                v for v in compare.compare(before, entry.run | {"status": "ok"}) if v.regression and v.row in rows
-            ]
-            if not compare.obstacles(entry.run, entry.run):
-                latest |= rows
-    return sorted(groups.values(), key=lambda group: (group[0].run["study"], str(group[0].run["device"].get("name"))))
+        run = entry.run
+        if run["device"].get("mode") != "real" or comparable.obstacles(run, run):
+            continue
+        group = next((group for group in reversed(groups) if _belongs(run, group)), None)
+        if group is None:
+            groups.append([entry])
+        else:
+            group.append(entry)
+    for group in groups:
+        _note_regressions(group)
+    return sorted(groups, key=lambda group: (group[0].run["study"], str(group[0].run["device"].get("name"))))
+
+
+def _belongs(run: Record, group: list[Entry]) -> bool:
+    return not any(comparable.differences(end.run, run) for end in (group[0], group[-1]))
+
+
+def _note_regressions(group: list[Entry]) -> None:
+    """A run may hold only some rows, so each is set against its last appearance that can be compared with it."""
+    history: dict[str, list[record.Row]] = collections.defaultdict(list)
+    for entry in group:
+        rows = record.by_label(entry.run["rows"], entry.run["row_key"])
+        for label, row in rows.items():
+            earlier = (old for old in reversed(history[label]) if not comparable.row_obstacles(old, row))
+            if (old := next(earlier, None)) is not None:
+                verdict = compare.judge_row(label, old, row)
+                verdict.newly_wrong |= verdict.lost  # neither has a ratio to show
+                if verdict.regression:
+                    entry.regressions.append(verdict)
+            history[label].append(row)
+
+
+def _line_of(label: str, row: record.Row, firsts: dict[str, record.Row]) -> str | None:
+    """The line that a row continues: one whose times can be compared with its own."""
+    if comparable.row_obstacles(row, row):
+        return None
+    if not comparable.row_obstacles(firsts.setdefault(label, row), row):
+        return label
+    return f"{label} ({row.get('clock', 'host')} clock, {'cold' if row.get('cold') else 'warm'})"
 
 
 def chart(group: list[Entry]) -> dict[str, Any] | None:
     """Lines for the rows that regressed, then for the slowest, on a logarithmic axis."""
     group = [entry for entry in group if any(map(record.time_ms, entry.run["rows"]))]
     lines: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
+    firsts: dict[str, record.Row] = {}
     for i, entry in enumerate(group):
-        slower, x = {v.row for v in entry.regressions}, WIDTH * (i + 0.5) / len(group)
+        slower = {verdict.row for verdict in entry.regressions}
+        x = WIDTH * (i + 0.5) / len(group)
         for label, row in record.by_label(entry.run["rows"], entry.run["row_key"]).items():
-            if ms := record.time_ms(row):
-                lines[label].append({"x": round(x, 1), "ms": ms, "entry": entry, "regressed": label in slower})
+            if (ms := record.time_ms(row)) and (line := _line_of(label, row, firsts)):
+                lines[line].append({"x": round(x, 1), "ms": ms, "entry": entry, "regressed": label in slower})
     ranked = sorted(lines, key=lambda k: (any(p["regressed"] for p in lines[k]), lines[k][-1]["ms"]), reverse=True)
     shown = {label: lines[label] for label in ranked[:MOST_LINES]}
     if not shown or len(group) < 2:
         return None
     times = [point["ms"] for points in shown.values() for point in points]
-    low, span = min(times) / 1.1, math.log(max(times) / min(times) * 1.21)
+    low = min(times) / 1.1
+    span = math.log(max(times) / min(times) * 1.21)
     for points in shown.values():
         for point in points:
             point["y"] = round(HEIGHT * (1 - math.log(point["ms"] / low) / span), 1)

@@ -7,40 +7,38 @@ from typing import Annotated
 import pydantic
 
 from workbench import display, parameters, plots
-from workbench.errors import WorkbenchError
-from workbench.parameters import ExistingPath
-from workbench.record import Record, Row, time_ms
-from workbench.results import runs
-from workbench.results.compare import Verdict, identity
+from workbench.parameters import AnyPath
+from workbench.record import Record, Row
+from workbench.results import answers, runs
+from workbench.results import sides as choice
+from workbench.results.answers import Answer
+from workbench.results.compare import Verdict
 from workbench.run import Run
 
 COLOURS = {"faster": plots.BLUE, "slower": plots.RED, "same": plots.GREY, "ambiguous": plots.ORANGE}
 MOST_ROWS = 40
+Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
 class Params(parameters.Params):
     study = "compare"
     row_key = ("row",)
 
-    a: ExistingPath | None
-    b: ExistingPath | None
-    min_effect: Annotated[float, pydantic.Field(ge=0, lt=1)]
+    a: AnyPath | None
+    b: AnyPath | None
+    min_effect: Fraction
     fail_on_regression: bool
+    tolerance: Fraction | None = None
+    fail_on_change: bool = False
 
 
 def sides(run: Run[Params]) -> tuple[Path, Path]:
-    """By default, the newest run that has an earlier one to be compared with, and that one."""
+    """The runs that `a` and `b` name, or their defaults."""
     p = run.params
-    run.record["weights"] = None
-    if p.a and p.b:
-        return p.a, p.b
-    if not (p.a or p.b):
-        found = runs.read_all(p.out or runs.default_root(), run.warn)
-        timed = [(folder, identity(r)) for folder, r in found if any(map(time_ms, r["rows"]))]
-        for _, work in reversed(timed):
-            if len(same := [folder for folder, other in timed if other == work]) > 1:
-                return same[-2], same[-1]
-    raise WorkbenchError("give the two runs to compare as a and b")
+    run.record["weights"] = None  # a comparison has none of its own
+    roots = [root for root in (p.out, runs.default_root()) if root is not None]
+    measured = [root for root in roots if any(folder.parent.name != "compare" for folder in runs.folders(root))]
+    return choice.choose(p.a, p.b, (measured or roots)[0])
 
 
 def side_table(a: Record, b: Record) -> display.Table:
@@ -49,14 +47,27 @@ def side_table(a: Record, b: Record) -> display.Table:
         place = {"device": run["device"].get("name"), "commit": run.get("environment", {}).get("commit")}
         return named | run.get("params", {}) | place
 
-    before, after = facts(a), facts(b)
+    before = facts(a)
+    after = facts(b)
     shown = [k for k in before | after if k in ("study", "device", "implementation") or before.get(k) != after.get(k)]
     return display.table({"": k, "A": display.number(before.get(k)), "B": display.number(after.get(k))} for k in shown)
 
 
 def row(verdict: Verdict, fail_on_regression: bool) -> Row:
-    failing = {"status": "wrong", "reason": verdict.reason or "it is slower"}
-    return dataclasses.asdict(verdict) | (failing if fail_on_regression and verdict.regression else {})
+    fields = dataclasses.asdict(verdict)
+    if fail_on_regression and verdict.failure:
+        fields |= {"status": "wrong", "reason": verdict.failure}
+    return fields
+
+
+def answer_rows(outputs: list[Answer], fail_on_change: bool) -> list[Row]:
+    rows = [{"row": f"outputs of {x.label}", "verdict": x.verdict, "reason": x.reason} for x in outputs]
+    if fail_on_change and not rows:
+        rows = [{"row": "outputs", "verdict": "not comparable", "reason": answers.failure(outputs) or ""}]
+    for fields in rows:
+        if fail_on_change and fields["verdict"] != "unchanged":
+            fields["status"] = "wrong"
+    return rows
 
 
 @plots.styled
