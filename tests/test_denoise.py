@@ -56,7 +56,7 @@ def check_in_a_browser(result):
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))  # a blocked load shows here
         page.goto(url)
-        assert page.locator(".finding").inner_text() == result.record["finding"]
+        assert " ".join(page.locator(".finding, .more").all_inner_texts()) == result.record["finding"]
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
         assert len(widths) >= 5
         assert all(widths)

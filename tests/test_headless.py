@@ -42,7 +42,13 @@ def test_the_literal_command(notebook, tmp_path, stdin):
         shown = subprocess.check_output(command, input=source if stdin == "piped notebook" else b"", cwd=tmp_path)
     (folder,) = (tmp_path / "outputs/study").iterdir()
     assert shown.decode().splitlines()[-2:] == ["dry_run is 1.10", f"report: {folder / 'report.html'}"]
-    assert {file.name for file in folder.iterdir()} == {"record.json", "rows.csv", "report.html", "notebook.ipynb"}
+    assert {file.name for file in folder.iterdir()} == {
+        "record.json",
+        "rows.csv",
+        "report.html",
+        "report.md",
+        "notebook.ipynb",
+    }
     assert path.read_bytes() == source
 
 

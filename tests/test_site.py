@@ -59,9 +59,18 @@ def test_the_site_in_a_browser(outputs, tmp_path, capsys):
         page.goto((tmp_path / "site/index.html").as_uri())
         assert (page.locator("tbody tr:visible").count(), page.locator("circle.regression").count()) == (5, 1)
         page.fill("#filter", "study REGRESSION")
-        assert "<b>x</b> takes 1.49× the time" in page.locator("tbody tr:visible").inner_text()
+        assert "<b>x</b> is slower: it takes 1.49× the time" in page.locator("tbody tr:visible").inner_text()
         page.locator("tbody tr:visible a").click()
         assert page.locator(".finding").inner_text() == "It takes 15 ms."
+        page.go_back()
+        assert (page.input_value("#filter"), page.locator("tbody tr:visible").count()) == ("study REGRESSION", 1)
+        page.set_viewport_size({"width": 390, "height": 800})
+        page.fill("#filter", "slower")
+        mark = page.locator("tbody tr:visible .bad").bounding_box()
+        assert mark["x"] + mark["width"] <= 390
+        page.locator("tbody tr:visible a").click()
+        page.get_by_text("All runs").click()
+        assert page.locator("tbody tr:visible").count() == 5
     assert all(url.startswith(("file:", "data:")) for url in requests)
 
 
@@ -74,7 +83,35 @@ def test_an_anonymous_site_replaces_an_open_one(outputs, tmp_path):
     public, anonymous = text(), text("--anonymous")
     assert [word for word in secrets if word in public] == secrets
     assert [word for word in secrets if word in anonymous] == []
-    assert "It takes 15 ms." in anonymous
+    assert "Time: 15 ms." in anonymous and "row 1 is slower" in anonymous
+
+
+def planted(value):
+    """With a secret in every text, and in a new field of every object."""
+    if isinstance(value, dict):
+        return {name: planted(item) for name, item in value.items()} | {"zyzzyva": "zyzzyva", "port_number": 8675309}
+    if isinstance(value, list):
+        return [planted(item) for item in value]
+    return f"{value} zyzzyva" if isinstance(value, str) else "zyzzyva" if value is None else value
+
+
+def test_an_anonymous_site_publishes_no_secret_from_any_field(tmp_path):
+    stored = json.loads((ROOT / "tests/released/record.json").read_text())
+    stored["rows"] = [{name: value for name, value in row.items() if value is not None} for row in stored["rows"]]
+    secret = planted(stored) | {"schema": stored["schema"], "error": "Traceback: /zyzzyva/a.py"}
+    variants = [secret] + [stored | {name: value} for name, value in secret.items()]
+    for i, record in enumerate(variants):
+        folder = store(tmp_path / f"outputs/zyzzyva/zyzzyva{i}", record)
+        (folder / "report.html").write_text("zyzzyva")
+        nbformat.write(
+            nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("zyzzyva")]), folder / "notebook.ipynb"
+        )
+    assert cli.main(["site", str(tmp_path / "outputs"), "--out", str(tmp_path / "site"), "--anonymous"]) == 0
+    pages = list((tmp_path / "site").rglob("*.html"))
+    published = "".join(f"{path.name} {path.read_text()}" for path in pages).lower().replace(",", "")
+    assert len(pages) == len(variants) + 1
+    assert "zyzzyva" not in published and "8675309" not in published
+    assert f"{stored['rows'][0]['median_ms']:.0f} ms" in published
 
 
 def test_the_site_never_replaces_other_files(outputs, capsys):

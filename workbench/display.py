@@ -2,11 +2,14 @@
 
 import html
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+
+from workbench.errors import WorkbenchError, near_miss
 
 MOST_ROWS = 1000
 Rows: TypeAlias = pd.DataFrame | Iterable[Mapping[str, Any]]
@@ -42,22 +45,45 @@ class Table(pd.DataFrame):
         return shown
 
 
-def html_table(rows: list[dict[str, Any]]) -> str:
-    """As `table` shows them, without the cost of a DataFrame."""
+def _shown(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The columns that have a value, but for samples."""
     filled = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
-    names = [name for name in filled if not name.endswith("samples_ms")]
+    return [name for name in filled if not name.endswith("samples_ms")]
+
+
+def html_table(rows: Sequence[Mapping[str, Any]], first: Sequence[str] = ()) -> str:
+    """As `table` shows them, without the cost of a DataFrame. The columns `first` lead."""
+    shown = _shown(rows)
+    names = list(dict.fromkeys([*(name for name in first if name in shown), *shown]))
     return _html(names, [[row.get(name) for name in names] for row in rows])
+
+
+def markdown_text(text: str) -> str:
+    """On one line, with nothing that Markdown would take for markup, or a forge for a mention."""
+    return re.sub(r"[\\`*\[\]<>|~$&@#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    names = _shown(rows)
+    rules = [":--" if any(isinstance(row.get(name), str | list) for row in rows) else "--:" for name in names]
+    lines = [list(map(markdown_text, names)), rules]
+    lines += [[markdown_text(number(row.get(name))) for name in names] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _html(names: Sequence[Any], lines: Sequence[Sequence[Any]]) -> str:
     sides = ["left" if any(isinstance(line[i], str | list) for line in lines) else "right" for i in range(len(names))]
 
-    def cells(tag: str, values: Sequence[Any]) -> str:
-        pairs = zip(values, sides, strict=True)
-        return "".join(f'<{tag} style="text-align:{side}">{html.escape(number(v))}</{tag}>' for v, side in pairs)
-
-    body = "".join(f"<tr>{cells('td', line)}</tr>" for line in lines)
-    return f"<table><thead><tr>{cells('th', names)}</tr></thead><tbody>{body}</tbody></table>"
+    titles = [html.escape(number(name)) for name in names]
+    head = "".join(f'<th style="text-align:{side}">{title}</th>' for title, side in zip(titles, sides, strict=True))
+    # On a phone, a report shows each row of a wide table as a block, with its values under these labels.
+    starts = [f'<td style="text-align:{side}" data-label="{title}">' for title, side in zip(titles, sides, strict=True)]
+    body = []
+    for line in lines:
+        cells = [f"{start}{html.escape(number(value))}</td>" for start, value in zip(starts, line, strict=True)]
+        body.append(f"<tr>{''.join(cells)}</tr>")
+    kind = "wide" if len(names) > 3 else "narrow"
+    return f'<table class="{kind}"><thead><tr>{head}</tr></thead><tbody>{"".join(body)}</tbody></table>'
 
 
 def table(rows: Rows, *columns: str) -> Table:
@@ -65,6 +91,15 @@ def table(rows: Rows, *columns: str) -> Table:
     frame = Table(rows if isinstance(rows, pd.DataFrame) else list(rows))
     names = columns or [name for name in frame if not str(name).endswith("samples_ms")]
     return frame[[name for name in names if name in frame and frame[name].notna().any()]]
+
+
+def refuse_misspelt(columns: Iterable[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    """A column that these rows lack is left out, as other runs may have it. One that they all but have is a slip."""
+    present = list(dict.fromkeys(name for row in rows for name in row))
+    for column in columns:
+        close = None if column in present else near_miss(column, present, cutoff=0.8)
+        if close and re.sub(r"\d", "", close) != re.sub(r"\d", "", column):  # p90_ms is no slip for p95_ms
+            raise WorkbenchError(f"the rows have no column {column}: did you mean {close}?")
 
 
 def records(frame: Rows) -> list[dict[str, Any]]:

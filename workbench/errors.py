@@ -61,12 +61,23 @@ def one_line(error: BaseException | str, limit: int = 500) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def nearest(word: object, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the closest choice, then all of them."""
+def near_miss(word: object, choices: Iterable[str], cutoff: float = 0.65) -> str | None:
+    """The choice that `word` is a slip for, or the start of."""
     names = {name.lower(): name for name in choices}
-    close = difflib.get_close_matches(str(word).lower()[:100], names, n=1, cutoff=0.4)
-    listed = f"choose from {', '.join(list(names.values())[:40])}{', ...' * (len(names) > 40)}"
-    return f"did you mean {names[close[0]]}? ({listed})" if close else listed
+    typed = str(word).lower()[:100]
+    close = difflib.get_close_matches(typed, names, n=1, cutoff=cutoff)
+    close += [name for name in names if len(typed) > 2 and name.startswith(typed)]
+    return names[close[0]] if close else None
+
+
+def nearest(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: a near miss if there is one, and then the choices."""
+    names = list(choices)
+    listed = f"choose from {', '.join(names[:40])}"
+    if len(names) > 40:
+        listed += ", ..."
+    close = near_miss(word, names)
+    return f"did you mean {close}? ({listed})" if close else listed
 
 
 def require(module: str, extra: str) -> ModuleType:

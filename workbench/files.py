@@ -1,6 +1,7 @@
 """Where the workbench's files are, and how users' files are read and ours written."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -11,14 +12,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 import pydantic
 import yaml
 
+from workbench import wording, yaml_text
 from workbench.errors import WorkbenchError, nearest, one_line
 
 T = TypeVar("T")
 PACKAGE = Path(__file__).parent
 MAX_TEXT_BYTES = 16 << 20
+MAX_NPZ_BYTES = 8 * 10**9
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -39,45 +43,41 @@ def project_root() -> Path:
 
 
 def catalogue(folder: str, pattern: str) -> dict[str, Path]:
-    """Files by stem. The project's own replace shipped ones of the same name."""
-    return {
-        path.stem: path for root in (shipped(folder), project_root() / folder) for path in sorted(root.glob(pattern))
-    }
+    """Files by stem; `*.yaml` finds .yml too. The project's own replace shipped ones of the same name."""
+    found = {}
+    for root in (shipped(folder), project_root() / folder):
+        here: dict[str, Path] = {}
+        for path in sorted(root.glob(re.sub(r"\.yaml$", ".[yY]*[mM][lL]", pattern))):
+            if path.name.startswith("."):  # such as the ._ files that macOS adds to a copy
+                continue
+            if here.setdefault(path.stem, path) != path:
+                raise WorkbenchError(f"{here[path.stem]} and {path.name} are both named {path.stem}: keep one")
+        found |= here
+    return found
+
+
+def _cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "device-workbench"
+    return Path(os.path.expanduser(os.environ.get("WORKBENCH_CACHE") or default))
 
 
 def cache_dir(name: str) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "device-workbench"
-    return Path(os.environ.get("WORKBENCH_CACHE") or default).expanduser() / name
+    if _cache_root().parts[0] == "~":
+        raise WorkbenchError("there is no home folder for the cache: set HOME, or WORKBENCH_CACHE")
+    return _cache_root() / name
 
 
 def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 as Windows saves it."""
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise WorkbenchError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a settings file")
         raw = path.read_bytes()
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise WorkbenchError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise WorkbenchError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:  # YAML would silently keep the last
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-    def construct_number(self, node: yaml.ScalarNode) -> object:
-        # YAML 1.1 reads 010 as eight and 1:30 as ninety: leave those to the field's own type.
-        return node.value if re.fullmatch(r"[-+]?0\d+|.*:.*", node.value) else self.construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -94,9 +94,11 @@ def read_data(path: Path, schema: type[T]) -> T:
     try:
         if path.suffix in (".json", ".ipynb"):
             data = json.loads(text, object_pairs_hook=_unique_keys)
-        else:  # text pasted from a page has no-break spaces
-            data = yaml.load(text.replace("\u00a0", " "), _Loader)
-        return pydantic.TypeAdapter(schema).validate_python({} if data is None else data)
+        else:
+            data = yaml_text.load(text, parameters=schema in (dict, dict[str, Any]))
+        checked = pydantic.TypeAdapter(schema).validate_python({} if data is None else data)
+        _refuse_merged_keys(data, checked)
+        return checked
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise WorkbenchError(f"{path}{line}: {one_line(str(error.problem))}") from None
@@ -104,6 +106,17 @@ def read_data(path: Path, schema: type[T]) -> T:
         raise WorkbenchError(f"{path}: {explain(error, getattr(schema, 'model_fields', ()))}") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise WorkbenchError(f"{path}: {one_line(str(error))}") from None
+
+
+def _refuse_merged_keys(typed: object, checked: object) -> None:
+    """Two spellings of a key, such as bf16 and bfloat16, are one once they are checked."""
+    if not isinstance(typed, dict):
+        return
+    if isinstance(checked, dict) and len(checked) < len(typed):
+        raise ValueError(f"a name is given twice, in two spellings, among {wording.some(typed, 12)}")
+    values = dict(checked) if isinstance(checked, dict | pydantic.BaseModel) else {}
+    for name in typed.keys() & values.keys():
+        _refuse_merged_keys(typed[name], values[name])
 
 
 def explain(error: pydantic.ValidationError, known: Iterable[str] = ()) -> str:
@@ -127,6 +140,13 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
             if not zipfile.is_zipfile(file):
                 raise WorkbenchError(f"{path} is not an .npz file, or is cut short")
         with np.load(path, allow_pickle=False) as archive:
+            expanded = sum(member.file_size for member in archive.zip.infolist())
+            limit = min(MAX_NPZ_BYTES, psutil.virtual_memory().available // 2)
+            if expanded > limit:
+                raise WorkbenchError(
+                    f"{path} expands to {wording.size(expanded)}, and the limit is {wording.size(limit)}: "
+                    f"half of the free memory, and at most {wording.size(MAX_NPZ_BYTES)}"
+                )
             arrays = {}
             for key in archive.files:
                 arrays[key] = np.asarray(archive[key])
@@ -171,7 +191,14 @@ def write_atomic(path: Path, content: str | bytes, mode: int | None = None) -> N
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise WorkbenchError(f"cannot write {path}: {error.strerror}") from None
+        raise WorkbenchError(f"cannot write {path}: {error.strerror}; {_remedy(path, error)}") from None
+
+
+def _remedy(path: Path, error: OSError) -> str:
+    setting = "WORKBENCH_CACHE" if path.is_relative_to(_cache_root()) else "out"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"free some space, or set {setting} to a folder on another disk"
+    return f"set {setting} to a folder that you can write to"
 
 
 def fingerprint(paths: Iterable[Path]) -> str:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ import pydantic
 
 from workbench import files, formats, hardware
 from workbench.errors import WorkbenchError, nearest
+from workbench.yaml_text import bare
 
 
 def checked(parse: Callable[[Any], Any]) -> pydantic.BeforeValidator:
@@ -28,10 +30,6 @@ def checked(parse: Callable[[Any], Any]) -> pydantic.BeforeValidator:
 
 def match(value: object, choices: Iterable[str]) -> str:
     """The choice that `value` spells, whatever its case and punctuation: N1.6 is n16."""
-
-    def bare(word: object) -> str:
-        return re.sub(r"[-_.\s]", "", str(word).lower())
-
     names = list(choices)
     for name in sorted(names, key=lambda name: name != value):
         if bare(name) == bare(value):
@@ -54,7 +52,9 @@ def split(value: Any) -> Any:
 
 def find(value: Any) -> Path:
     """A relative path is the caller's; from notebooks/ in JupyterLab it may also be the project's."""
-    path = Path(str(value).strip()).expanduser()
+    path = Path(os.path.expanduser(str(value).strip()))
+    if str(path).startswith("~/"):
+        raise WorkbenchError(f"there is no home folder for {path}: set HOME, or give the whole path")
     in_project = files.project_root() / path
     return (in_project if not path.exists() and in_project.exists() else path).absolute()
 

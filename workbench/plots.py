@@ -1,7 +1,11 @@
 """The plots that several studies share, and the style of all. A function returns a figure, which a cell shows."""
 
+import base64
+import contextlib
 import functools
 import io
+import textwrap
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,7 +18,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from workbench import display, record, wording
+from workbench import display, phone, record, wording
 from workbench.roofline import Ceilings
 from workbench.timing import Timing
 from workbench.work import Work
@@ -59,14 +63,27 @@ class Plot(Figure):
         with matplotlib.rc_context(STYLE):  # ticks are made only now
             super().savefig(*args, **options)
 
-    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
-        png = io.BytesIO()
-        self.savefig(png, format="png", dpi=160)
-        return png.getvalue(), {"width": int(self.get_figwidth() * 96)}
+    def _repr_png_(self) -> tuple[bytes, dict[str, int | str]]:
+        """The metadata holds a second picture, which a report shows on a phone."""
+        metadata: dict[str, int | str] = {"width": int(self.get_figwidth() * 96)}
+        # A user's own artists may not copy, or not fit: the wide picture then serves for both.
+        with (
+            matplotlib.rc_context(STYLE),
+            warnings.catch_warnings(action="error", category=UserWarning),
+            contextlib.suppress(Exception),
+        ):
+            metadata["narrow"] = base64.b64encode(_png(phone.narrow(self), dpi=180)).decode()
+        return _png(self, dpi=160), metadata
 
     def __repr__(self) -> str:
         titles = [ax.get_title("left") or ax.get_title() for ax in self.axes]
         return "; ".join(filter(None, titles)) or "a plot"
+
+
+def _png(fig: Figure, dpi: int) -> bytes:
+    png = io.BytesIO()
+    fig.savefig(png, format="png", dpi=dpi)
+    return png.getvalue()
 
 
 def figure(columns: int = 1, height: float = 3.4, rows: int = 1, **options: Any) -> tuple[Plot, Any]:
@@ -85,6 +102,8 @@ def styled(draw: Callable[Args, Result]) -> Callable[Args, Result]:
             fig = draw(*args, **options)
             if isinstance(fig, Figure):
                 for ax in fig.axes:
+                    if isinstance(ax.xaxis.get_major_locator(), ticker.AutoLocator) and ax.get_xlim()[1] >= 1000:
+                        ax.locator_params(axis="x", nbins=max(8 // len(fig.axes), 2))  # long numbers would collide
                     ax.get_xticklabels()  # which makes them
                     ax.get_yticklabels()
                 for text in fig.findobj(Text):
@@ -126,7 +145,7 @@ def bars(
     ax.bar_label(drawn, [wording.figure(value) for value in values.values()], padding=4)
     ax.invert_yaxis()
     ax.set_xlabel(unit)
-    ax.margins(x=0.14)
+    ax.margins(x=0.2)
     ax.grid(axis="y", visible=False)
 
 
@@ -300,18 +319,30 @@ def roofline(
     for roof, line in zip(roofs, ("-", "--", ":"), strict=False):
         label = f"{roof.source}: {roof.gbs:,.0f} GB/s, {roof.rate(dtype):.3g} TFLOP/s in {roof.charged_as(dtype)}"
         ax.plot(x, np.minimum(x * roof.gbs / 1e3, roof.rate(dtype)), line, color="black", linewidth=1.2, label=label)
-    for i, (label, at) in enumerate(sorted(predicted.items(), key=lambda item: item[1])):
-        # Ops of like intensity would hide each other, so the rings nest.
-        height, style = min(at * roofs[0].gbs / 1e3, roofs[0].rate(dtype)), {"ms": 6 + 3.5 * i, "mew": 1.5}
-        ax.plot(at, height, "o", color=COLOURS[i % 7], mfc="none", label=f"{label}: {at:.3g} (predicted)", **style)
+    for i, names in enumerate(_alike(predicted)):
+        low, high = (f"{predicted[name]:.3g}" for name in (names[0], names[-1]))
+        at = float(np.mean([predicted[name] for name in names]))
+        label = textwrap.fill(f"{'; '.join(names)}: {low if low == high else f'{low} to {high}'} (predicted)", 60)
+        height = min(at * roofs[0].gbs / 1e3, roofs[0].rate(dtype))
+        ax.plot(at, height, MARKERS[i % 7], color=COLOURS[i % 7], mfc="none", ms=9, mew=1.8, label=label)
     for i, (label, point) in enumerate(measured.items()):
-        ax.plot(*point, MARKERS[(i + 1) % 7], color=COLOURS[i % 7], ms=7, label=label)
+        ax.plot(*point, "*", color=COLOURS[(i + 3) % 7], ms=12, label=label)
     log_scale(ax)
     ax.margins(y=0.15)
     ax.set(xlabel="FLOP per byte", ylabel="TFLOP/s", title=f"Roofline of {roofs[0].device}")
-    for handle in fig.legend(loc="outside right upper", fontsize=8.5).get_lines():
-        handle.set_markersize(7)
+    fig.legend(loc="outside lower center", ncols=2, fontsize=8.5)
     return fig
+
+
+def _alike(intensities: Mapping[str, float]) -> list[list[str]]:
+    """The names in rising order, in groups whose marks would hide one another."""
+    groups: list[list[str]] = []
+    for name in sorted(intensities, key=intensities.__getitem__):
+        if groups and intensities[name] < 1.25 * intensities[groups[-1][0]]:
+            groups[-1].append(name)
+        else:
+            groups.append([name])
+    return groups
 
 
 def work_on_roofline(work: Work, ceilings: Ceilings, measured_ms: float | None = None) -> Plot | None:

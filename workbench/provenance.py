@@ -1,5 +1,6 @@
 """Which file a run came from, and the command that repeats it."""
 
+import inspect
 import shlex
 import sys
 from collections.abc import Mapping
@@ -13,10 +14,11 @@ class Source(TypedDict):
     file: str  # from the project's root, where it is inside the project
     commit: str | None
     argv: list[str] | None  # of a script; a notebook has its parameters
+    about: str | None  # a script's docstring
 
 
 def of_notebook(path: Path) -> Source:
-    return {"file": _short(path), "commit": ports.git_commit(path), "argv": None}
+    return {"file": _short(path), "commit": ports.git_commit(path), "argv": None, "about": None}
 
 
 def of_script() -> Source | None:
@@ -27,7 +29,8 @@ def of_script() -> Source | None:
         return None
     path = Path(file).absolute()
     start = ["-m", main.__spec__.name.removesuffix(".__main__")] if main.__spec__ else [_short(path)]
-    return {"file": _short(path), "commit": ports.git_commit(path), "argv": [*start, *sys.argv[1:]]}
+    argv = [*start, *sys.argv[1:]]
+    return {"file": _short(path), "commit": ports.git_commit(path), "argv": argv, "about": inspect.getdoc(main)}
 
 
 def _short(path: Path) -> str:

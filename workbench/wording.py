@@ -61,8 +61,8 @@ def who(record: Mapping[str, Any]) -> str:
 
 def where(record: Mapping[str, Any]) -> str:
     device = record["device"]
-    name = device["name"] or "no device"
-    if device["mode"] in ("real", "none") or device["mode"] in name:
+    name = device.get("name") or "no device"
+    if device.get("mode") in ("real", "none", None) or device["mode"] in name:
         return name
     return f"{name} ({device['mode']})"
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from workbench import wording
 from workbench.record import Record, Row
+from workbench.studies.conv_slices import best
 from workbench.studies.conv_slices.job import Job
 
 
@@ -19,6 +20,8 @@ def summary(job: Job, rows: Sequence[Row], winners: Sequence[Row]) -> Row:
     for kind, field in (("acceptable", "saved_us"), ("identical", "saved_us_identical")):
         result[field] = sum(w["saved_us"] for w in winners if w["kind"] == kind) if winners else None
     served = [w["served_us"] for w in winners if w["kind"] == "acceptable" and "served_us" in w]
+    timed = [row for row in best.chosen_rows(list(rows), list(winners)) if row.get("us")]
+    result["headline"] = max(timed, key=lambda row: row["us"], default=None)  # the slowest shape, at its best
     return result | {"served_us": sum(served) if served else None, "winners": list(winners)}
 
 

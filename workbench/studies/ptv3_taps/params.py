@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 import pydantic
 import yaml
 
-from workbench import files, formats, parameters
+from workbench import files, formats, parameters, yaml_text
 from workbench.errors import WorkbenchError, nearest
 from workbench.models.ptv3 import config, tables
 from workbench.parameters import AnyPath, ExistingPath, checked, one_of
@@ -40,7 +40,7 @@ def _names(value: Any) -> Any:
     if not str(value).lstrip().startswith("{"):
         return files.read_data(_file(value), dict[str, str])
     try:
-        return yaml.safe_load(value)
+        return yaml_text.load(value)
     except yaml.YAMLError:
         raise WorkbenchError("write it as {yours: ours, ...}, or name a YAML or JSON file") from None
 

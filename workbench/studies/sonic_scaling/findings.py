@@ -77,6 +77,7 @@ def summary(p: Params, results: Sequence[Result]) -> Row:
             totals |= {"deadline_p95_ms": found.best.p95_ms, "deadline_ticks": len(found.best.samples_ms)}
         if peak := peak_row(result):
             totals |= {"env_steps_per_s": peak["env_steps_per_s"], "envs_at_50hz": peak["envs_at_50hz"]}
+            totals["headline"] = peak
     return totals
 
 
