@@ -47,8 +47,9 @@ class Table(pd.DataFrame):
 
 def _shown(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     """The columns that have a value, but for samples."""
-    filled = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
-    return [name for name in filled if not name.endswith("samples_ms")]
+    filled = {name for row in rows for name, value in row.items() if value is not None}
+    in_order = dict.fromkeys(name for row in rows for name in row)
+    return [name for name in in_order if name in filled and not name.endswith("samples_ms")]
 
 
 def html_table(rows: Sequence[Mapping[str, Any]], first: Sequence[str] = ()) -> str:

@@ -56,6 +56,8 @@ def _fit_text(ax: Axes) -> None:
 
 def _shorter(name: str) -> str:
     most = CHARACTERS["tick"]
+    if "\n" in name:
+        return "\n".join(line if len(line) <= most else f"…{line[1 - most :]}" for line in name.splitlines())
     if len(name) <= most:
         return name
     return textwrap.fill(name, most, max_lines=2, placeholder="…") if " " in name else f"…{name[1 - most :]}"

@@ -187,7 +187,7 @@ def time_against_floor(frame: pd.DataFrame, by: Sequence[str] = ()) -> Plot | No
     spread = np.stack([median - low, high - median])
     y = np.arange(len(frame))
 
-    fig, ax = figure(height=1.6 + 0.34 * len(frame))
+    fig, ax = figure(height=1.5 + 0.42 * len(frame))
     ends = np.fmax(np.fmax(high, floor), unfused)
     wide_range = np.nanmax(ends) > 50 * np.nanmin(ends)
     if not np.isnan(median).all():
@@ -200,17 +200,16 @@ def time_against_floor(frame: pd.DataFrame, by: Sequence[str] = ()) -> Plot | No
         ax.plot(floor, y, "|", color="black", ms=18, mew=2.5, label="floor (predicted)")
     if not np.isnan(unfused).all():
         ax.plot(unfused, y, "D", color=RED, mfc="none", ms=6, mew=1.3, label="unfused estimate (predicted)")
+    labels = _labels(frame, by)
     for i in y:
-        text = f"floor {wording.ms(floor[i])}" if np.isnan(median[i]) else wording.ms(median[i])
+        labels[i] += f"\nfloor {wording.ms(floor[i])}" if np.isnan(median[i]) else f"\n{wording.ms(median[i])}"
         if not np.isnan(x_floor[i]):
-            text += f", {x_floor[i]:,.2f}× floor"
-        ax.annotate(text, (ends[i], i), (8, 0), textcoords="offset points", va="center")
+            labels[i] += f", {x_floor[i]:,.2f}× floor"
     if wide_range:
         log_scale(ax, "x")
-        ax.set_xlim(right=np.nanmax(ends) * (np.nanmax(ends) / np.nanmin(ends)) ** 0.45)
     else:
-        ax.set_xlim(0, 1.4 * np.nanmax(ends))
-    ax.set_yticks(y, _labels(frame, by))
+        ax.set_xlim(0, 1.05 * np.nanmax(ends))
+    ax.set_yticks(y, labels, fontsize=9)
     ax.set(xlabel="ms", ylim=(len(frame) - 0.4, -0.6), title=title)
     ax.grid(axis="y", visible=False)
     fig.legend(loc="outside lower center", ncols=3)
