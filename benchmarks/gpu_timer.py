@@ -1,5 +1,6 @@
-"""How true is the device clock? Kernels of known length, under our timer, three others, and CUPTI.
+"""How true the device clock is.
 
+Kernels of known length are timed by our timer, three others, and CUPTI.
 The targets: within 2% or 0.3 µs of CUPTI at each length, and the smallest worst error of the four.
 """
 

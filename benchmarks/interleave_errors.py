@@ -1,7 +1,8 @@
-"""How often wb.compare_traces calls identical work different, and how often it finds 10% more work.
+"""How often wb.compare_traces is wrong on a noisy host.
 
-usage: python benchmarks/interleave_errors.py [TRIALS]
-Two other processes make noise throughout, in bursts of random length.
+Each trial compares a trace with identical work, which must not be called different, and with 10% more work, which
+must be found. Two other processes make noise throughout, in bursts of random length. The argument, if any, is the
+number of trials.
 """
 
 import collections
@@ -23,6 +24,7 @@ while True:
 
 def main(trials: int) -> None:
     run = wb.start_run("interleave_errors", values={"device": "cpu"})
+    run.record["weights"] = None
     session, w = run.open_session("torch"), torch.randn(128, 128) / 11
 
     def work(layers: int) -> wb.Trace:

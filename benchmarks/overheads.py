@@ -1,6 +1,7 @@
-"""What the workbench itself costs: its import, a dry run, and reading 1,000 runs.
+"""What the workbench itself costs.
 
-usage: python benchmarks/overheads.py
+Each row is the median wall time of a command: an import, a dry run of the denoise beside a trivial notebook through
+papermill and nbconvert, and the tools that read 1,000 copies of a reference run.
 """
 
 import shutil
@@ -30,6 +31,7 @@ def seconds(*commands: list[str | Path], repeats: int = 3) -> float:
 
 def main(scratch: Path) -> None:
     run = wb.start_run("overheads", values={"device": "cpu"})
+    run.record["weights"] = None
     run.claim()
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
     trivial, done, many = scratch / "trivial.ipynb", scratch / "done.ipynb", scratch / "many"

@@ -1,5 +1,6 @@
-"""Pi0.5 against its peers on one device, each in a process of its own and checked against float32.
+"""Pi0.5 against its peers on one device.
 
+Each runs in a process of its own, and is checked against float32.
 The targets, with 3 views: fused FP8 at 1.2 times the speed of bf16 under torch.compile, and under 25 ms on an H100;
 JAX within 1.5 times torch. A CPU runs the cells that it can time.
 """
@@ -10,9 +11,8 @@ import sys
 from typing import Any
 
 import workbench as wb
-from workbench import files, parameters
 from workbench.studies import pi05_views
-from workbench.studies.pi05_views import baselines, findings, measure
+from workbench.studies.pi05_views import baselines, findings, steps
 
 ANYWHERE = [("torch_bf16", "plain"), ("torch_bf16", "compiled"), ("jax_bf16", "plain")]
 ON_CUDA = [("torch_fp8", "fused"), ("torch_fp8", "plain"), ("torch_bf16", "fused"), ("jax_fp8", "plain")]
@@ -42,18 +42,28 @@ def main() -> None:
     for name in ("device", "size", "checkpoint", "reps", "resume", "out"):
         parser.add_argument(f"--{name}")
     parser.add_argument("--views", type=int, default=3)
-    defaults = parameters.declared(files.read_data(files.shipped("notebooks") / "pi05_views.ipynb", dict))
-    values = defaults | {"frontends": "torch_bf16,torch_fp8,jax_bf16,jax_fp8"} | vars(parser.parse_args())
+    values = {"frontends": "torch_bf16,torch_fp8,jax_bf16,jax_fp8"} | vars(parser.parse_args())
     run = wb.start_run("pi05_peers", Params, values)
     # A worker cannot import this file's class.
     job = dataclasses.replace(pi05_views.prepare(run), params=pi05_views.Params.parse(values))
     baseline = baselines.compute(job)
 
     def cell_row(cell: dict[str, Any]) -> dict[str, Any]:
-        params = job.params.model_copy(update={"kernels": cell["kernels"]})
-        return measure.cell_row(dataclasses.replace(job, params=params), baseline, cell)
+        own = dataclasses.replace(job, params=job.params.model_copy(update={"kernels": cell["kernels"]}))
+        request = own.request(cell["frontend"], cell["num_views"])
+        cases = baseline.cases[request.num_views]
+        port = steps.load_port(own, request)
+        steps.calibrate(own, port, request)
+        answers = steps.infer(own, port, cases)
+        check = steps.check(own, port, answers, cases)
+        whole = steps.timed_traces(own, port, cases[0], check).get("whole")
+        timing = whole and wb.time_replays(whole, own.params.warmup, own.params.reps, budget_s=30)
+        fields = {"p50_ms": timing and timing.median_ms, "worst_cos": steps.accuracy(answers.paths, cases)["worst_cos"]}
+        ceilings = steps.ceilings(own, baseline, request, port)
+        work = steps.count(own, request) if ceilings else None
+        return wb.make_row(timing, work, check, ceilings=ceilings, numerics=steps.numerics(port), **fields)
 
-    ways = ON_CUDA * (job.device.kind == "cuda") + ANYWHERE
+    ways = ON_CUDA + ANYWHERE if job.device.kind == "cuda" else ANYWHERE
     cells = [{"frontend": name, "kernels": kernels, "num_views": values["views"]} for name, kernels in ways]
     rows = wb.run_sweep(run, cells, lambda: cell_row, timeout_s=job.timeout_s, fresh=True, label="cells")
     print(run.table("frontend", "kernels", "p50_ms", "x_floor", "worst_cos", "status", "reason").to_string(index=False))

@@ -1,6 +1,6 @@
-"""Does the denoise's trace B cost more than the same model captured by hand? The target is within 5%.
+"""What a trace costs, against the same denoise captured by hand.
 
-The two take turns in one process. On a CPU, which has no graphs, the peer is the bare call.
+The target is within 5%. The two take turns in one process. On a CPU, which has no graphs, the peer is the bare call.
 """
 
 import argparse
@@ -13,9 +13,7 @@ from typing import Any
 import torch
 
 import workbench as wb
-from workbench import files, parameters
 from workbench.studies import denoise
-from workbench.studies.denoise import measure
 
 
 class Params(denoise.Params):
@@ -52,13 +50,15 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--reps", default=10, help="in each turn")
     args = parser.parse_args()
-    defaults = parameters.declared(files.read_data(files.shipped("notebooks") / "denoise.ipynb", dict))
-    run = wb.start_run("trace_overhead", Params, defaults | {"policy": "bf16"} | vars(args))
-    job = denoise.prepare(run)
+    run = wb.start_run("trace_overhead", Params, {"policy": "bf16"} | vars(args))
     run.claim(("cuda", "cpu"))
-    bench = measure.open_bench(run, job, denoise.load_port(job))
-    trace = bench.port.stages(bench.session)["denoise"]
-    replay, ours, bare = by_hand(trace), [], []
+    session = run.open_session("torch")
+    job = denoise.prepare(run).on(session)
+    port = denoise.load_port(job)
+    trace = port.stages(session)["denoise"]
+    replay = by_hand(trace)
+    ours = []
+    bare = []
     if not (check := wb.check_close(replay()[-1], trace.replay()[-1])):
         raise wb.WorkbenchError(f"the two ways give different actions: {check.reason}")
     for _ in range(max(args.turns, 1)):
@@ -68,11 +68,11 @@ def main() -> None:
             start = time.perf_counter()
             replay()
             bare.append((time.perf_counter() - start) * 1e3)
-    for way, samples in (("trace B", ours), ("by hand", bare)):
-        run.add_row(way=way, dtype=bench.streamed.dtype, **wb.Timing(samples).row())
+    for way, samples in (("trace", ours), ("by hand", bare)):
+        run.add_measurement(wb.Timing(samples, device=session.device), denoise.count(port), check, way=way)
     ratio = statistics.median(ours) / statistics.median(bare)
     finding = (
-        f"On {bench.session.device.name}, trace B of {job.title} takes {statistics.median(ours):.4g} ms, which is "
+        f"On {session.device.name}, the trace of {job.title} takes {statistics.median(ours):.4g} ms, which is "
         f"{ratio - 1:+.1%} against the same model run by hand."
     )
     print(run.finish(finding, ratio=ratio, within_target=ratio <= 1.05))
