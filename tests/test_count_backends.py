@@ -1,6 +1,7 @@
 """`session.count` on every back end."""
 
 import io
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import in_subprocess, needs_ttnn
+from support import examples, in_subprocess, needs_ttnn
 from torch import nn
 from torch.nn import functional
 
@@ -210,3 +211,9 @@ def test_a_rows_cost_gives_the_work_of_a_batch():
     one = cost.count(*prepare.one_row(graph))
     work = cost.total([one, one]).work(10, "fp16")
     assert (work.flops_by_dtype, work.total_bytes, work.input_bytes) == ({"fp16": 20 * 64}, 2 * 2 * 36, 20 * 32)
+
+
+@pytest.mark.parametrize("code", examples("counting"))
+def test_the_manuals_examples_run(code, capsys):
+    exec(code, {})
+    assert re.search("flops|x_floor|activation_bytes", capsys.readouterr().out)

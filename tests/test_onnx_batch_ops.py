@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from workbench.onnx_batch import convert
+from workbench.onnx_batch import convert, graphs
 
 WIDTH = 12
 
@@ -181,3 +181,25 @@ def test_a_graph_with_no_meaning_in_a_batch_is_refused_by_node(fn, rows, cause, 
     with pytest.raises(convert.WorkbenchError, match=cause):
         convert.convert(source, tmp_path / "out.onnx")
     assert list(tmp_path.iterdir()) == [source]
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.LSTM(6, 8)
+
+    def forward(self, obs, h, c):
+        y, (h, c) = self.rnn(obs[None], (h, c))
+        return y.squeeze(0), h, c
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "named", [{}, {"obs": {0: "n"}, "act": {0: "n"}}, {"obs": {0: "n"}, "h_in": {1: "n"}, "c_in": {1: "n"}}]
+)
+def test_a_recurrent_state_can_be_fed_back(tmp_path, named):
+    inputs = (torch.ones(1, 6), torch.ones(1, 1, 8), torch.ones(1, 1, 8))
+    names = {"input_names": ["obs", "h_in", "c_in"], "output_names": ["act", "h_out", "c_out"]}
+    torch.onnx.export(Recurrent(), inputs, tmp_path / "old.onnx", dynamo=False, dynamic_axes=named, **names)
+    graph = convert.batched(onnx.load(tmp_path / "old.onnx"))[0].graph
+    assert [graphs.dims(x) for x in graph.input[1:]] == [graphs.dims(y) for y in graph.output[1:]]

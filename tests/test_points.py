@@ -176,7 +176,6 @@ def test_a_truncated_bin_is_not_mistaken_for_the_other_layout(folder, scan):
     [
         ("a.bin", "", "it is empty"),
         ("a.las", "LASF", "it is not a PCD"),
-        ("a.pcd", "version https://git-lfs.github.com/spec/v1", "it is a Git LFS pointer"),
         ("a.pcd", "FIELDS a\nSIZE 4\nTYPE F\nPOINTS 1\nDATA ascii\n1\n", "it needs the fields x, y and z, and has a"),
         ("a.pcd", "FIELDS x\nSIZE 4\nTYPE F\nPOINTS 99999999999\nDATA binary\n", "it is truncated"),
         ("a.pcd", "FIELDS x\nSIZE 4\nTYPE F\nPOINTS 1\nDATA ascii\n1,5\n", "its points are damaged"),
@@ -197,3 +196,46 @@ def test_damage_gives_points_or_one_line(folder, encoding, data):
         assert "\n" not in str(error)
     else:
         assert np.isfinite(points).all()
+
+
+def test_a_git_lfs_pointer_is_named(folder):
+    with pytest.raises(wb.WorkbenchError, match=r"a\.pcd is a Git LFS pointer"):
+        read(folder, "a.pcd", "version https://git-lfs.github.com/spec/v1")
+
+
+@pytest.mark.parametrize(("scale", "brightest", "count"), [(1, 1.04, 1), (1, 40_000, 100), (255, 300, 1)])
+def test_a_few_bright_returns_dim_no_others(folder, scan, scale, brightest, count):
+    cloud = scan[:4000].copy()
+    cloud[:, 3] = np.linspace(0, scale, 4000)
+    cloud[:count, 3] = brightest
+    with pytest.warns(UserWarning, match=f"{count} of 4,000 returns"):
+        found = read(folder, "a.bin", cloud.tobytes(), stride=4)[:, 3]
+    np.testing.assert_allclose(found, np.minimum(cloud[:, 3] / scale, 1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("form", ["npy", "ascii", "binary"])
+def test_map_coordinates_do_not_move_in_silence(folder, form):
+    origin = (500_000, 5_400_000, 300)
+    near = np.random.default_rng(0).uniform(-40, 40, (50, 3))
+    path = folder / ("map.npy" if form == "npy" else "map.pcd")
+    if form == "npy":
+        np.save(path, near + origin)
+    else:
+        pypcd4.PointCloud.from_points(near + origin, tuple("xyz"), [np.float64] * 3).save(path, pypcd4.Encoding(form))
+    with pytest.warns(UserWarning, match=r"moves points by up to 0\.2\d* m.*origin=\("):
+        wb.read_points(path)
+    np.testing.assert_allclose(wb.read_points(path, origin=origin)[:, :3], near, atol=1e-5)
+
+
+@pytest.mark.parametrize("stride", [None, 4])
+@pytest.mark.parametrize("count", [4096, 4099])
+@pytest.mark.parametrize(
+    "rest", ["f4 u2", "u1", "f4 u4 u2 u1 u2 u4", "u1 u1 u2", "f4 u2 f8", "u1 u1 u2 f4 f4 f4 u4", "f4 u4 u4 f8 f8 u4"]
+)
+def test_a_whole_bin_of_mixed_fields_is_called_that(folder, scan, rest, count, stride):
+    cloud = np.zeros(count, ",".join(["f4"] * 3 + rest.split()))
+    for index, name in enumerate(cloud.dtype.names):
+        cloud[name] = scan[:count, index] if index < 3 else np.random.default_rng(index).uniform(0, 200, count)
+    with pytest.raises(wb.WorkbenchError, match="mixed") as refusal:
+        read(folder, "a.bin", cloud.tobytes(), stride=stride)
+    assert "truncated" not in str(refusal.value)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -9,6 +10,7 @@ import platform
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Literal, Protocol, Self
 
 import psutil
@@ -188,9 +190,14 @@ class Card(Strict):
 
 
 def cards() -> dict[str, Card]:
-    return {
-        name.lower(): files.read_data(path, Card) for name, path in files.catalogue("params", "devices/*.yaml").items()
-    }
+    paths = files.catalogue("params", "devices/*.yaml")
+    return {name.lower(): _read_card(path, files.read_text(path)) for name, path in paths.items()}
+
+
+@functools.lru_cache(maxsize=256)
+def _read_card(path: Path, text: str) -> Card:
+    """Each row of a sweep looks up its card, so a file is parsed again only when its `text` has changed."""
+    return files.read_data(path, Card)
 
 
 def card(name: str) -> Card:
@@ -202,8 +209,13 @@ def card(name: str) -> Card:
 
 def card_of(device_name: str) -> Card | None:
     """The data sheet of a device in hand: the one with the longest `matches` found in its name."""
-    found = [c for c in cards().values() if c.matches and re.search(rf"\b{re.escape(c.matches)}", device_name, re.I)]
-    return max(found, key=lambda c: len(c.matches), default=None)
+    found = [card for card in cards().values() if card.matches and _names_it(card.matches, device_name)]
+    return max(found, key=lambda card: len(card.matches), default=None)
+
+
+def _names_it(words: str, device_name: str) -> bool:
+    """A p150a is a p150. An L40S is no L40, a T400 no T4, and a laptop's RTX 4090 is another chip."""
+    return bool(re.search(rf"\b(?i:{re.escape(words)})(?![0-9A-Z]| Laptop| D\b)", device_name))
 
 
 class Probed(Protocol):

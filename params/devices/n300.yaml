@@ -4,6 +4,6 @@ kind: tt
 matches: n300
 gbs: 288
 memory_gb: 12
-grid: [8, 7] # usable cores; the matmul rates follow from these, the clock and the math fidelity
+grid: [8, 8] # usable cores; the matmul rates follow from these, the clock and the math fidelity
 ghz: 1.0
 source: Tenstorrent's product pages and tt-metal's tech reports

@@ -3,5 +3,5 @@ kind: cuda
 matches: Thor
 gbs: 273
 memory_gb: 128
-tflops: {float32: 8.06, tf32: 129.4, bf16: 258.75, fp16: 258.75, fp8_e4m3: 517.5, nvfp4: 1035}
+tflops: {float32: 8.06, tf32: 129.4, bf16: 258.75, fp16: 258.75, fp8_e4m3: 517.5, int8: 517.5, nvfp4: 1035}
 source: NVIDIA's 2,070 sparse FP4 TFLOPS for the T5000 at MAXN, halved for dense and again for each wider format; float32 is 2,560 cores at 1.575 GHz

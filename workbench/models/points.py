@@ -4,13 +4,15 @@ import io
 import os
 import re
 import struct
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from workbench import hardware
-from workbench.errors import WorkbenchError, one_line
+from workbench import files, hardware
+from workbench.errors import RunWarning, WorkbenchError, one_line
+from workbench.models import points_bin
 
 Columns = dict[str, np.ndarray]
 Fields = Sequence[tuple[str, np.dtype, int]]  # name, type, values a point
@@ -18,34 +20,51 @@ Fields = Sequence[tuple[str, np.dtype, int]]  # name, type, values a point
 NAMES = ("x", "y", "z", "intensity")
 INTENSITIES = ("intensity", "scalar_intensity", "i", "reflectivity", "reflectance", "remission")
 MAX_COLUMNS = 32
+MOST_MOVED_M = 0.001  # by rounding to float32, without a warning
 PLY_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "float": "f4"}
 
 
-def read_points(path: str | os.PathLike[str], stride: int | None = None) -> np.ndarray:
+def read_points(
+    path: str | os.PathLike[str], stride: int | None = None, origin: Sequence[float] = (0, 0, 0)
+) -> np.ndarray:
     """Every finite point, in file order, as float32 [N, 4]: x, y, z and an intensity in 0..1 (0 where absent).
 
     `stride` is the number of floats a point in a headerless file. It is needed only where the data cannot tell.
+    `origin` is subtracted before the coordinates are narrowed, which keeps a map's millimetres.
     """
+    points, doubts = read(path, stride, origin)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
+    return points
+
+
+def read(
+    path: str | os.PathLike[str], stride: int | None = None, origin: Sequence[float] = (0, 0, 0)
+) -> tuple[np.ndarray, list[str]]:
+    """`read_points`, with its warnings as values."""
     path = Path(path).expanduser()
+    if np.shape(origin) != (3,):
+        raise WorkbenchError(f"origin={origin!r} is not an x, a y and a z")
+    files.refuse_lfs_pointer(path)
     try:
         hardware.require_memory(4 * path.stat().st_size, "reading it")
-        return _points(_columns(path.read_bytes(), path.suffix.lower(), stride))
+        points, doubts = _points(_columns(path.read_bytes(), path.suffix.lower(), stride), origin)
     except OSError as error:
         raise WorkbenchError(f"cannot read {path}: {error.strerror}") from None
     except WorkbenchError as error:
         raise WorkbenchError(f"cannot read {path}: {error}") from None
+    return points, [RunWarning("points", f"{path}: {doubt}") for doubt in doubts]
 
 
 def _columns(data: bytes, suffix: str, stride: int | None) -> Columns:
     text = data.removeprefix(b"\xef\xbb\xbf")
     if not data:
         raise WorkbenchError("it is empty")
-    if data.startswith(b"version https://git-lfs"):
-        raise WorkbenchError("it is a Git LFS pointer: run git lfs pull")
     if suffix in (".pcd", ".ply"):
         if data[:2] in (b"\xff\xfe", b"\xfe\xff"):  # as PowerShell writes text
             text = data.decode("utf-16", "replace").encode()
-        text = text if b"\n" in text else text.replace(b"\r", b"\n")
+        if b"\n" not in text:
+            text = text.replace(b"\r", b"\n")
     if data.startswith(b"\x93NUMPY") or suffix == ".npy":
         return _npy(data)
     try:
@@ -56,25 +75,50 @@ def _columns(data: bytes, suffix: str, stride: int | None) -> Columns:
     except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
         raise WorkbenchError(f"its header is damaged ({one_line(error, 100)})") from None
     if suffix == ".bin" or stride is not None:
-        return _headerless(data, stride)
+        return dict(zip(NAMES, points_bin.table(data, stride).T, strict=False))
     raise WorkbenchError("it is not a PCD, PLY, .npy or .bin file")
 
 
-def _points(columns: Columns) -> np.ndarray:
+def _points(columns: Columns, origin: Sequence[float]) -> tuple[np.ndarray, list[str]]:
     columns = {name.lower(): values for name, values in columns.items()}
     if not {"x", "y", "z"} <= set(columns):
         raise WorkbenchError(f"it needs the fields x, y and z, and has {one_line(', '.join(columns), 100)}")
     intensity = next((columns[name] for name in INTENSITIES if name in columns), np.zeros(len(columns["x"])))
     with np.errstate(all="ignore"):
-        points = np.stack([values.astype(np.float32) for values in (*map(columns.get, "xyz"), intensity)], axis=1)  # type: ignore[union-attr]
-    points = points[np.isfinite(points[:, :3]).all(axis=1)]
-    if not len(points):
+        exact = np.stack([columns[axis].astype(np.float64) for axis in "xyz"], axis=1) - np.asarray(origin, float)
+        places = exact.astype(np.float32)
+        finite = np.isfinite(places).all(axis=1)
+        strength = np.nan_to_num(intensity[finite].astype(np.float32), nan=0, posinf=0, neginf=0).clip(0)
+    if not finite.any():
         raise WorkbenchError(f"it has no finite point among its {len(intensity):,}")
-    strength = np.nan_to_num(points[:, 3], nan=0, posinf=0, neginf=0).clip(0)
-    # No format says what full scale is: take the first usual one that holds every value.
-    scales = (1, 255, 65535) if intensity.dtype.kind == "f" else (255, 65535)
-    points[:, 3] = strength / np.float32(next((scale for scale in scales if strength.max() <= scale), strength.max()))
-    return points
+
+    doubts = []
+    moved = np.abs(places[finite] - exact[finite]).max()
+    if moved > MOST_MOVED_M:
+        centre = tuple(round(value) for value in np.median(exact[finite], axis=0) + origin)
+        doubts.append(
+            f"its coordinates are so large that float32 moves points by up to {moved:.3g} m: "
+            f"shift them to the sensor, as wb.read_points(path, origin={centre}) does"
+        )
+    scale = _full_scale(strength, intensity.dtype.kind == "f")
+    if brighter := int((strength > scale).sum()):
+        doubts.append(
+            f"its intensity is taken to end at {scale:g}, and {brighter:,} of {len(strength):,} returns, "
+            f"up to {strength.max():g}, were clipped to that"
+        )
+    return np.column_stack([places[finite], np.minimum(strength / np.float32(scale), 1)]), doubts
+
+
+def _full_scale(strength: np.ndarray, are_floats: bool) -> float:
+    """No format says what it is. A few bright returns, as from retroreflectors, must not decide it."""
+    lit = strength[strength > 0]
+    if not lit.size:
+        return 1.0
+    has_fractions = (lit != np.rint(lit)).any()
+    if are_floats and np.mean(lit <= 1) >= (0.9 if has_fractions else 1):
+        return 1.0
+    bright = float(np.quantile(lit, 0.99, method="higher"))
+    return next((scale for scale in (255.0, 65535.0) if bright <= scale), bright)
 
 
 def _header(data: bytes, last: bytes) -> tuple[list[list[str]], bytes]:
@@ -89,22 +133,61 @@ def _header(data: bytes, last: bytes) -> tuple[list[list[str]], bytes]:
 def _pcd(data: bytes) -> Columns:
     lines, body = _header(data, b"DATA")
     header = {key.upper(): values for key, *values in lines}
-    names, encoding = header["FIELDS"], header["DATA"][0].lower()
+    names = header["FIELDS"]
+    encoding = header["DATA"][0].lower()
     kinds = zip(names, header["TYPE"], header["SIZE"], header.get("COUNT", ["1"] * len(names)), strict=True)
-    fields = [(name, np.dtype(f"<{kind.lower()}{size}"), int(count)) for name, kind, size, count in kinds]
+    fields: Fields = [(name, np.dtype(f"<{kind.lower()}{size}"), int(count)) for name, kind, size, count in kinds]
     rows = int(header["POINTS"][0]) if "POINTS" in header else int(header["WIDTH"][0]) * int(header["HEIGHT"][0])
     if rows < 0 or any(count < 1 or kind.kind not in "fiu" for _, kind, count in fields):
         raise ValueError("a count is not positive, or a type is not F, I or U")
-    if encoding == "ascii":
+    if encoding == "ascii":  # read as PLY's is: pypcd4 takes only single spaces, and narrows as it reads
         found = _lines(body)
         if len(found) > rows:
             raise WorkbenchError(f"its header promises {rows:,} points, but {len(found):,} lines follow")
         return _ascii(found, fields, rows)
     if encoding == "binary":
-        return _binary(body, fields, rows)
-    if encoding == "binary_compressed":
-        return _compressed(body, fields, rows)
-    raise WorkbenchError(f"DATA {one_line(encoding, 40)} is not ascii, binary or binary_compressed")
+        _require_whole(body, fields, rows)
+    elif encoding == "binary_compressed":
+        fields = _packed_fields(body, fields, rows)
+    else:
+        raise WorkbenchError(f"DATA {one_line(encoding, 40)} is not ascii, binary or binary_compressed")
+    return _decoded(body, fields, rows, encoding)
+
+
+def _packed_fields(body: bytes, fields: Fields, rows: int) -> Fields:
+    """The fields that compressed data hold: PCL leaves its padding out."""
+    packed, size = struct.unpack("<II", body[:8].ljust(8, b"\0"))
+    if len(body) < 8 + packed:
+        raise WorkbenchError(f"it is truncated: its points need {8 + packed:,} bytes, and {len(body):,} are there")
+    if size != rows * _width(fields):
+        fields = [field for field in fields if field[0] != "_"]
+    if size != rows * _width(fields):
+        raise WorkbenchError(f"its compressed data are damaged: they do not unpack to {rows:,} points")
+    hardware.require_memory(4 * size, "unpacking it")
+    return fields
+
+
+def _decoded(body: bytes, fields: Fields, rows: int, encoding: str) -> Columns:
+    """By pypcd4, under a header written afresh, since it takes only the strictest form."""
+    import pypcd4
+
+    if not rows:
+        return {name: np.empty(0, kind) for name, kind, _ in fields}
+    header: dict[str, Sequence[object]] = {
+        "FIELDS": [f"field{index}" for index in range(len(fields))],
+        "SIZE": [kind.itemsize for _, kind, _ in fields],
+        "TYPE": [kind.kind.upper() for _, kind, _ in fields],
+        "COUNT": [count for _, _, count in fields],
+        "WIDTH": [rows],
+        "POINTS": [rows],
+        "DATA": [encoding],
+    }
+    text = "".join(f"{key} {' '.join(map(str, values))}\n" for key, values in header.items())
+    try:
+        table = pypcd4.PointCloud.from_fileobj(io.BytesIO(text.encode() + body)).pc_data  # type: ignore[arg-type]
+    except (RuntimeError, TypeError, ValueError):
+        raise WorkbenchError(f"its {encoding} data are damaged: they do not unpack to {rows:,} points") from None
+    return {name: table[f"field{index}"] for index, (name, _, count) in enumerate(fields) if count == 1}
 
 
 def _ply(data: bytes) -> Columns:
@@ -162,105 +245,31 @@ def _ascii(lines: Sequence[bytes], fields: Fields, rows: int) -> Columns:
         }
 
 
-def _binary(body: bytes, fields: Fields, rows: int) -> Columns:
-    width, offset, columns = _width(fields), 0, {}
+def _require_whole(body: bytes, fields: Fields, rows: int) -> None:
+    width = _width(fields)
     if len(body) < rows * width:
         raise WorkbenchError(
             f"it is truncated: {rows:,} points of {width} bytes need {rows * width:,}, and {len(body):,} are there"
         )
-    for name, kind, count in fields:
-        columns[name] = np.ndarray(rows, kind, body, offset, (width,)) if rows else np.empty(0, kind)
-        offset += kind.itemsize * count
-    return columns
 
 
-def _compressed(body: bytes, fields: Fields, rows: int) -> Columns:
-    """LZF over the fields one after another."""
-    import lzf
-
-    packed, size = struct.unpack("<II", body[:8].ljust(8, b"\0"))
-    if len(body) < 8 + packed:
-        raise WorkbenchError(f"it is truncated: its points need {8 + packed:,} bytes, and {len(body):,} are there")
-    if size != rows * _width(fields):
-        fields = [field for field in fields if field[0] != "_"]  # PCL leaves padding out
-    hardware.require_memory(4 * size, "unpacking it")
-    try:
-        data = lzf.decompress(body[8 : 8 + packed], size) if size else b""
-    except ValueError:
-        data = None
-    if data is None or len(data) != rows * _width(fields):
-        raise WorkbenchError(f"its compressed data are damaged: they do not unpack to {rows:,} points")
-    offset, columns = 0, {}
-    for name, kind, count in fields:
-        columns[name] = np.frombuffer(data, kind, rows * count, offset)[::count]
-        offset += rows * count * kind.itemsize
-    return columns
+def _binary(body: bytes, fields: Fields, rows: int) -> Columns:
+    _require_whole(body, fields, rows)
+    table = np.frombuffer(body, [(f"field{index}", kind) for index, (_, kind, _) in enumerate(fields)], rows)
+    return {name: table[f"field{index}"] for index, (name, _, _) in enumerate(fields)}
 
 
 def _npy(data: bytes) -> Columns:
     try:
         array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     except Exception as error:  # the header is parsed as Python, and can fail in many ways
-        if "allow_pickle" in str(error):
-            raise WorkbenchError("it holds pickled objects: save a plain array") from None
-        raise WorkbenchError(f"it is truncated, or no .npy file ({one_line(error, 150)})") from None
+        raise WorkbenchError(f"it is truncated, or no plain .npy file: {files.numpy_failure(error)}") from None
     if array.dtype.names:
         numeric = [name for name in array.dtype.names if array.dtype[name].kind in "fiu"]
         return {name: array[name].ravel() for name in numeric}
     if array.ndim < 2 or not 3 <= array.shape[-1] <= MAX_COLUMNS or array.dtype.kind not in "fiu":
         raise WorkbenchError(f"it holds {array.dtype} {list(array.shape)}, not numbers as [points, 3 to {MAX_COLUMNS}]")
     return dict(zip(NAMES, array.reshape(-1, array.shape[-1]).T, strict=False))
-
-
-def _headerless(data: bytes, stride: int | None) -> Columns:
-    if stride is not None and (not isinstance(stride, int | np.integer) or stride < 3):
-        raise WorkbenchError(f"stride={stride!r} is not a whole number of floats a point, 3 or more")
-    if re.fullmatch(rb"[ -~\s]{16,}", data[:4096]):
-        raise WorkbenchError("it is text, not float32: give it a PCD header, or save it as .npy")
-    values = np.frombuffer(data, "<f4", len(data) // 4)
-    stride = stride or _stride(values, len(data))
-    if len(data) % (4 * stride):
-        raise WorkbenchError(
-            f"it is truncated: its {len(data):,} bytes are not a whole number of points at stride={stride} "
-            f"({4 * stride} bytes each)"
-        )
-    table = values.reshape(-1, stride)
-    with np.errstate(all="ignore"):
-        sizes = np.abs(table[:, :3])
-        if np.mean(((sizes > 0) & (sizes < 1e-25)) | ((sizes > 1e9) & (sizes < 3e38))) > 0.01:
-            raise WorkbenchError("its values make no sense as little-endian float32: is it float64?")
-    return dict(zip(NAMES, table.T, strict=False))
-
-
-def _stride(values: np.ndarray, size: int) -> int:
-    """At the right stride each column has its own distribution; at a wrong one all are the same mixture."""
-    from scipy.stats import rankdata
-
-    with np.errstate(all="ignore"):
-        sample = np.nan_to_num(values[: 1 << 18].astype(np.float64))
-    contrast = dict.fromkeys(range(3, 9), 0.0)  # Kruskal and Wallis's H, of the values and of their sizes
-    for ranks in (rankdata(sample), rankdata(np.abs(sample))) if len(sample) >= 8 and np.ptp(sample) else ():
-        ranks = (ranks - ranks.mean()) / (ranks.std() or 1)
-        for n in contrast:
-            contrast[n] += sum(ranks[i::n].sum() ** 2 / len(ranks[i::n]) for i in range(n))
-
-    def plausible(n: int) -> bool:
-        return len(sample) >= n and sample[3::n].min() >= 0 and sample[3::n].max() <= 65535
-
-    if max(contrast.values()) > 50:  # chance gives about 10
-        best = next(n for n, value in contrast.items() if value > 0.7 * max(contrast.values()))
-        if best == 5 or (best == 4 and (plausible(4) or contrast[4] > contrast[6])):
-            return best
-        advice = "give stride" + ", or if it is float64 save it as float32" * (best % 2 == 0)
-        raise WorkbenchError(f"its values repeat every {best} floats, like neither KITTI nor nuScenes: {advice}")
-    fitting = [n for n in (4, 5) if size % (4 * n) == 0]
-    if not fitting:
-        raise WorkbenchError(f"it is truncated: its {size:,} bytes are no whole number of points at stride 4 or 5")
-    if len(fitting := [n for n in fitting if plausible(n)]) == 1:
-        return fitting[0]
-    raise WorkbenchError(
-        f"its {size:,} bytes do not tell 4 floats a point from 5: give stride=4 (KITTI) or stride=5 (nuScenes)"
-    )
 
 
 def extent(points: np.ndarray) -> str:

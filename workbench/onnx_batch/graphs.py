@@ -1,6 +1,7 @@
 """Small tools for ONNX graphs: their inputs and batch axes, renaming, pruning, and running them on the CPU."""
 
 import dataclasses
+import difflib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -83,8 +84,21 @@ def output_slots(graph: Any, values: Mapping[str, Any]) -> list[Slot]:
         shape: list[int | str] = list(value.shape)
         if len(declared) == len(shape):
             shape = [d if d in names and n == 1 else n for d, n in zip(declared, shape, strict=True)]
-        slots.append(Slot(y.name, value.dtype, value.shape, batch_axis(graph, shape)))
+        slot = Slot(y.name, value.dtype, value.shape, batch_axis(graph, shape))
+        slots.append(_as_fed_back(graph, slot, is_named=any(isinstance(size, str) for size in shape)))
     return slots
+
+
+def _as_fed_back(graph: Any, output: Slot, is_named: bool) -> Slot:
+    """An output that could be fed back into an input, as a recurrent state is, takes that input's batch axis."""
+    alike = [x for x in input_slots(graph) if (x.shape, x.dtype) == (output.shape, output.dtype)]
+    if not alike:
+        return output
+    state = max(alike, key=lambda x: difflib.SequenceMatcher(None, x.name, output.name).ratio())
+    declared = next(dims(x) for x in graph.input if x.name == state.name)
+    if is_named and state.axis is not None and isinstance(declared[state.axis], str):  # the graph has said both
+        return output
+    return dataclasses.replace(output, axis=state.axis)
 
 
 def label(node: Any) -> str:

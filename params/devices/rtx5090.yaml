@@ -1,0 +1,7 @@
+name: NVIDIA GeForce RTX 5090
+kind: cuda
+matches: RTX 5090
+gbs: 1792
+memory_gb: 32
+tflops: {float32: 104.8, tf32: 104.8, bf16: 209.5, fp16: 419, fp8_e4m3: 838, int8: 838, nvfp4: 1676}
+source: NVIDIA's RTX Blackwell GPU architecture white paper, without sparsity; fp16 and fp8 with sums in fp16, which are twice as fast as sums in float32

@@ -1,0 +1,7 @@
+name: DGX Spark
+kind: cuda
+matches: GB10
+gbs: 273
+memory_gb: 128
+tflops: {float32: 31, tf32: 62.5, bf16: 125, fp16: 125, fp8_e4m3: 250, int8: 250, nvfp4: 500}
+source: NVIDIA's 273 GB/s and 1,000 sparse FP4 TFLOPS for the GB10, halved for dense and again for each wider format; float32 is 6,144 cores at about 2.5 GHz
