@@ -43,7 +43,7 @@ class Stored:
             return finite(np.concatenate([tensor[row : row + 1] for row in rows]), self.path, self.key)
 
 
-def find(folder: Path, pattern: str, prefix: str = "") -> list[Path]:
+def find(folder: Path, pattern: str, prefix: str | tuple[str, ...] = "") -> list[Path]:
     """The files that the folder's index names for keys with that prefix; with no index, those that match `pattern`."""
     if not (folder / INDEX).exists():
         return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
@@ -69,6 +69,17 @@ def index(paths: Iterable[Path], rename: Callable[[str], str | None]) -> dict[st
                 header = file.get_slice(key)
                 tensors[name] = Stored(path, key, tuple(header.get_shape()), header.get_dtype())
     return tensors
+
+
+def refuse_adapters(folder: Path, keys: Iterable[str] = ()) -> None:
+    """Reading only the frozen weights of a LoRA fine-tune would give its base model."""
+    found = [path.name for path in sorted(folder.glob("adapter_*")) if path.stem in ("adapter_config", "adapter_model")]
+    found += [key for key in keys if "lora_" in key.lower()]
+    if found:
+        raise WorkbenchError(
+            f"{folder} holds a LoRA adapter ({found[0]}): merge it into the weights, as PEFT's merge_and_unload "
+            "does, and give the merged checkpoint"
+        )
 
 
 def finite(tensor: np.ndarray, path: Path, key: str) -> np.ndarray:

@@ -8,18 +8,24 @@ from typing import Any, Protocol
 import numpy as np
 
 from workbench import files
-from workbench.errors import WorkbenchError
+from workbench.errors import RunWarning, WorkbenchError
 from workbench.models import recipes, shards
+from workbench.models.gr00t import lerobot
 from workbench.models.gr00t.config import EMBODIMENTS, FULL, PREFIX, Config, key_shapes
 
 VERSIONS = {"gr00t_n1_5": "n15", "gr00tn1d6": "n16", "gr00tn1d7": "n17"}
 # Settings that would change the network without changing a tensor's shape.
 STOCK = {
-    "interleave_self_attention": True,
-    "norm_type": "ada_norm",
-    "positional_embeddings": None,
-    "activation_fn": "gelu-approximate",
+    "diffusion_model_cfg.interleave_self_attention": True,
+    "diffusion_model_cfg.norm_type": "ada_norm",
+    "diffusion_model_cfg.norm_eps": 1e-5,
+    "diffusion_model_cfg.positional_embeddings": None,
+    "diffusion_model_cfg.activation_fn": "gelu-approximate",
+    "vl_self_attention_cfg.positional_embeddings": None,
+    "vl_self_attention_cfg.activation_fn": "gelu-approximate",
 }
+# Used only in training, or switched off by config.json.
+UNUSED = ("mask_token", "position_embedding.", "vlln.")
 
 
 class Source(Protocol):
@@ -52,6 +58,7 @@ class Synthetic:
 
 
 def _in_head(key: str) -> str | None:
+    key = key.removeprefix(lerobot.PREFIX)
     return key.removeprefix(PREFIX) if key.startswith(PREFIX) else None
 
 
@@ -60,14 +67,21 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder if folder.is_dir() else folder.parent
+        shards.refuse_adapters(self.folder)
         settings = files.read_data(self.folder / "config.json", dict[str, Any])
-        self.shards = shards.find(self.folder, "*.safetensors", PREFIX)
+        self.shards = shards.find(self.folder, "*.safetensors", (PREFIX, lerobot.PREFIX + PREFIX))
         self.tensors = shards.index(self.shards, _in_head)
+        shards.refuse_adapters(self.folder, self.tensors)
         for tensor in self.tensors.values():
             tensor.require_float()
         self.shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
         if not self.shapes:
             raise WorkbenchError(f"{self.folder} has no {PREFIX}* tensor: it is not a GR00T checkpoint")
+        self.warnings: list[RunWarning] = []
+        self.tuned_for: str | None = None  # the embodiment, where the checkpoint names one
+        if lerobot.is_policy(settings):
+            self.tuned_for = settings.get("embodiment_tag")
+            settings, self.warnings = lerobot.network_settings(self.folder, settings, self.shapes)
         self.config = self._config(settings)
         self._check()
         names = self.folder / "embodiment_id.json"
@@ -101,8 +115,8 @@ class Checkpoint:
             return lookup(name) in (None, True)
 
         for name, stock in STOCK.items():
-            if lookup(f"diffusion_model_cfg.{name}") not in (None, stock):
-                raise WorkbenchError(f"{where}: diffusion_model_cfg.{name} must be {stock}, as in the released models")
+            if lookup(name) not in (None, stock):
+                raise WorkbenchError(f"{where}: {name} must be {stock}, as in the released models")
 
         def setting(path: str, default: int) -> int:
             value = lookup(path)
@@ -121,11 +135,16 @@ class Checkpoint:
         alternate = version != "n15" and switch("use_alternate_vl_dit")
         vl_layers = layers("vl_self_attention")
         heads = setting("diffusion_model_cfg.num_attention_heads", full.heads)
+        width = size("model.proj_out_2.weight", 1)
+        if width % heads:
+            raise WorkbenchError(
+                f"{where}: diffusion_model_cfg.num_attention_heads is {heads} or missing, and the DiT is {width} wide"
+            )
         return dataclasses.replace(
             full,
             blocks=setting("diffusion_model_cfg.num_layers", layers("model")),
             heads=heads,
-            head_dim=setting("diffusion_model_cfg.attention_head_dim", size("model.proj_out_2.weight", 1) // heads),
+            head_dim=setting("diffusion_model_cfg.attention_head_dim", width // heads),
             ff=size("model.transformer_blocks.0.ff.net.0.proj.weight", 0),
             features=size("model.transformer_blocks.0.attn1.to_k.weight", 1),
             hidden=size("state_encoder.layer1.W", 2),
@@ -154,7 +173,7 @@ class Checkpoint:
                 raise WorkbenchError(
                     f"{self.tensors[key].path}: {PREFIX}{key} is {self.shapes[key]}, but the config implies {shape}"
                 )
-        if extra := [key for key in self.shapes if "transformer_blocks" in key and key not in wanted]:
+        if extra := [key for key in self.shapes if key not in wanted and not key.startswith(UNUSED)]:
             raise WorkbenchError(
                 f"{self.tensors[extra[0]].path} has {PREFIX}{extra[0]}, which config.json has no place for"
             )

@@ -63,6 +63,8 @@ def read(path: Path, c: Config) -> Sample:
             raise WorkbenchError(f"{path}: {key} must hold finite numbers")
         return values.astype(np.float32)
 
+    if "state" in arrays and arrays["state"].size == c.state_dim:  # N1.7's is [batch, history, width]
+        arrays["state"] = arrays["state"].reshape(-1)
     features = take("backbone_features", None, c.features)
     if not 0 < len(features) <= MAX_TOKENS:
         raise WorkbenchError(f"{path}: backbone_features has {len(features)} tokens; the limit is {MAX_TOKENS}")

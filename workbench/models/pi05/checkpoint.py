@@ -5,19 +5,22 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from workbench import files
 from workbench.errors import WorkbenchError
 from workbench.models import shards
+from workbench.models.pi05 import settings
 from workbench.models.pi05.config import EXPERT, PREFIX, SIZES, TOKEN_TABLE, VISION, Config, Stack, shapes
 
 Shapes = Mapping[str, tuple[int, ...]]
 TIED_TABLE = "paligemma_with_expert.paligemma.lm_head.weight"
 # The one dimension that shapes do not give. The width of 16 is the golden file's.
 VISION_HEADS = {size.vision.width: size.vision.heads for size in SIZES.values()} | {16: 2}
+# Tensors that do not bear on the raw actions: other heads, position buffers, a robot's statistics, and test vectors.
+UNUSED = re.compile(
+    r"lm_head\.|gemma_expert\.model\.embed_tokens\.|vision_model\.head\.|inv_freq$|position_ids$|^(un)?normalize_|^io\."
+)
 
 
 def openpi_key(key: str) -> str:
@@ -26,20 +29,30 @@ def openpi_key(key: str) -> str:
 
 
 class Safetensors:
-    def __init__(self, path: Path, horizon: int = 10) -> None:
+    def __init__(self, path: Path, horizon: int | None = None) -> None:
+        """By default the horizon is that of the config.json beside the weights."""
         self.path = path
+        folder = path if path.is_dir() else path.parent
+        shards.refuse_adapters(folder)
         self.parts = shards.find(path, "model*.safetensors") if path.is_dir() else [path]
         if not self.parts:
             hint = "; an Orbax folder goes in jax_checkpoint" if (path / "params").is_dir() else ""
             raise WorkbenchError(f"{path} holds no model.safetensors{hint}")
         self.tensors = shards.index(self.parts, openpi_key)
+        shards.refuse_adapters(folder, self.tensors)
         if TIED_TABLE in self.tensors:
             self.tensors.setdefault(TOKEN_TABLE, self.tensors[TIED_TABLE])
         found = {key: tensor.shape for key, tensor in self.tensors.items()}
         where = self.parts[0] if len(self.parts) == 1 else path
-        self.config = config_of(where, found, _vision_heads(self.parts[0].parent / "config.json"), horizon)
-        for key in shapes(self.config):
-            self.tensors[key].require_float()
+        stated = settings.read(folder, horizon)
+        self.warnings = stated.warnings
+        self.config = config_of(where, found, stated.vision_heads, stated.horizon, stated.steps)
+        wanted = shapes(self.config)
+        for key, tensor in self.tensors.items():
+            if key in wanted:
+                tensor.require_float()
+            elif not UNUSED.search(key):
+                raise WorkbenchError(f"{tensor.path} has {tensor.key}, which the built-in Pi0.5 has no place for")
 
     def read(self, key: str) -> np.ndarray:
         return self.tensors[key].read()
@@ -48,7 +61,7 @@ class Safetensors:
         return self.tensors[TOKEN_TABLE].read(tokens)
 
 
-def config_of(path: Path, found: Shapes, vision_heads: int | None, horizon: int) -> Config:
+def config_of(path: Path, found: Shapes, vision_heads: int | None, horizon: int, steps: int = 10) -> Config:
     """The dimensions that a few tensors give, once every other tensor agrees with them."""
 
     def shape(key: str, rank: int = 2) -> tuple[int, ...]:
@@ -83,16 +96,9 @@ def config_of(path: Path, found: Shapes, vision_heads: int | None, horizon: int)
         vocabulary=shape(TOKEN_TABLE)[0],
         action_dim=shape("action_in_proj.weight")[1],
         horizon=horizon,
+        steps=steps,
     )
     for key, wanted in shapes(config).items():
         if shape(key, len(wanted)) != wanted:
             raise WorkbenchError(f"{path}: {key} has the shape {list(found[key])}, but the rest needs {list(wanted)}")
     return config
-
-
-def _vision_heads(path: Path) -> int | None:
-    found: Any = files.read_data(path, dict[str, Any]) if path.is_file() else {}
-    found = found.get("vlm_config", found)
-    for name in ("vision_config", "num_attention_heads"):
-        found = found.get(name) if isinstance(found, dict) else None
-    return found if isinstance(found, int) and found > 0 else None

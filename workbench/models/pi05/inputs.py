@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from workbench import files
-from workbench.errors import WorkbenchError, one_line, require
+from workbench.errors import RunWarning, WorkbenchError, one_line, require
 from workbench.models.pi05.config import Config
 
 MAX_TOKENS = 200
@@ -17,6 +17,7 @@ MAX_OBSERVATIONS = 1024
 BUNDLE_KEYS = ("img_{}", "wrist_{}", "wrist_right_{}")
 SINGLE_KEYS = ("image", "wrist_image", "wrist_image_right")
 REFERENCE_KEYS = ("arg0_base_rgb", "arg1_left_wrist_rgb", "arg2_right_wrist_rgb")
+MASK_PREFIXES = ("arg3_", "arg4_", "arg5_")  # of the flags that say which of those cameras the model attends to
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
 CAMERAS = {"img": 0, "image": 0, "base": 0, "wrist": 1, "wrist_image": 1, "wrist_right": 2, "wrist_image_right": 2}
 
@@ -175,13 +176,28 @@ class Reference:
     tokens: list[int]
     noise: np.ndarray
     actions: np.ndarray
+    warnings: list[RunWarning] = dataclasses.field(default_factory=list)
 
 
 def read_reference(path: Path, config: Config) -> Reference:
-    """Its number of views is the number of cameras that it holds."""
+    """Its views are the cameras that it holds and does not mask. A masked camera is the same as an absent one."""
     data = files.read_npz(path)
-    views = max((view + 1 for view, key in enumerate(REFERENCE_KEYS) if key in data), default=1)
-    images = [pixels(_entry(path, data, key), config.image, f"{path}: {key}") for key in REFERENCE_KEYS[:views]]
+    held = max((view + 1 for view, key in enumerate(REFERENCE_KEYS) if key in data), default=1)
+    images = []
+    warnings = []
+    for key, prefix in zip(REFERENCE_KEYS[:held], MASK_PREFIXES, strict=False):
+        attended = _camera_mask(path, data, prefix)
+        if attended is False:
+            continue
+        images.append(pixels(_entry(path, data, key), config.image, f"{path}: {key}"))
+        if attended is None and not images[-1].any():
+            text = (
+                f"{path}: {key} is black and has no mask ({prefix}...), so it counts as a view; "
+                "LIBERO masks its third camera, and if yours did, leave that key out"
+            )
+            warnings.append(RunWarning("reference", text))
+    if not images:
+        raise WorkbenchError(f"{path} masks every camera")
     tokens = _entry(path, data, "arg7_tokenized_prompt").ravel()
     if tokens.dtype.kind not in "iu":
         raise WorkbenchError(f"{path}: arg7_tokenized_prompt holds {tokens.dtype}, and token ids are integers")
@@ -189,7 +205,17 @@ def read_reference(path: Path, config: Config) -> Reference:
     ids = check_tokens(tokens[mask].tolist(), config, f"{path}: arg7_tokenized_prompt")
     shape = (config.horizon, config.action_dim)
     noise, actions = (_entry(path, data, key, shape).astype(np.float32) for key in ("arg9_noise", "pytorch_raw_output"))
-    return Reference(np.array(images), ids, noise, actions)
+    return Reference(np.array(images), ids, noise, actions, warnings)
+
+
+def _camera_mask(path: Path, data: Mapping[str, np.ndarray], prefix: str) -> bool | None:
+    keys = [key for key in data if f"{key}_".startswith(prefix)]
+    if not keys:
+        return None
+    mask = _entry(path, data, keys[0])
+    if len(keys) > 1 or mask.size != 1 or mask.item() not in (0, 1):
+        raise WorkbenchError(f"{path}: {' and '.join(keys)} must be one camera's mask, a single true or false")
+    return bool(mask.item())
 
 
 def _entry(path: Path, data: Mapping[str, np.ndarray], key: str, shape: tuple[int, ...] | None = None) -> np.ndarray:

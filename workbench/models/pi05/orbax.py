@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from workbench import files
-from workbench.errors import WorkbenchError, one_line, require
+from workbench.errors import RunWarning, WorkbenchError, one_line, require
+from workbench.models.pi05 import settings
 from workbench.models.pi05.checkpoint import config_of
 from workbench.models.pi05.config import EXPERT, PREFIX, PROJECTOR, TOKEN_TABLE, VISION
 from workbench.models.shards import finite
@@ -23,6 +24,8 @@ Convert = Callable[[np.ndarray], np.ndarray]
 BLOCK = "PaliGemma/img/Transformer/encoderblock/"
 ATTENTION = BLOCK + "MultiHeadDotProductAttention_0/"
 LLM = "PaliGemma/llm/"
+# A LoRA's alpha is not stored. openpi's two variants have these ranks, and an alpha that equals the rank.
+LORA_RANKS = {"gemma_2b_lora": 16, "gemma_300m_lora": 32}
 _reading = threading.Lock()
 
 
@@ -103,9 +106,26 @@ def _whole(array: _Array, written_ns: int) -> np.ndarray:
     return array.wait(array.open().read())
 
 
+def _adapter_names(name: str) -> tuple[str, str]:
+    """Where openpi keeps the two factors of a LoRA on the array `name`."""
+    stem = name.removesuffix("w") if name.endswith("/w") else f"{name}_"
+    return f"{stem}lora_a", f"{stem}lora_b"
+
+
+def _update(name: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """What a LoRA adds to one layer's weights."""
+    if "attn_vec_einsum" in name:  # openpi sums over the heads between the two factors, and again in the second
+        b = b.sum(axis=0, keepdims=True)
+    return a @ b
+
+
 class Orbax:
-    def __init__(self, path: Path, horizon: int = 10) -> None:
-        self.path, folder = path, path / "params" if (path / "params").is_dir() else path
+    """A LoRA fine-tune is read with its adapters merged."""
+
+    def __init__(self, path: Path, horizon: int | None = None, steps: int | None = None) -> None:
+        """Orbax stores neither the horizon nor the steps: they are the caller's, or a config.json's beside params/."""
+        self.path = path
+        folder = path / "params" if (path / "params").is_dir() else path
         if not (folder / "_METADATA").is_file():
             hint = "; safetensors go in checkpoint" if path.is_file() or any(path.glob("*.safetensors")) else ""
             raise WorkbenchError(f"{path} is not an Orbax checkpoint: it has no params/_METADATA{hint}")
@@ -134,13 +154,48 @@ class Orbax:
             for index in range(shape[0]) if stacked else [...]:
                 key = pattern.format(index)
                 self.homes[key], found[key] = (arrays[name], index, pattern), converted
-        self.config = config_of(folder, found, stored[ATTENTION + "query/kernel"][-2], horizon)
+        stated = settings.read(folder.parent if folder.name == "params" else folder, horizon, steps)
+        self.warnings = stated.warnings
+        self.config = config_of(folder, found, stored[ATTENTION + "query/kernel"][-2], stated.horizon, stated.steps)
+
+        self.adapters = self._adapters(folder, arrays, stored)
+        merged = {name for adapted in self.adapters for name in _adapter_names(adapted)}
+        if extra := sorted(arrays.keys() - stored.keys() - merged):
+            raise WorkbenchError(f"{folder} has {extra[0]}, which the built-in Pi0.5 has no place for")
+        if self.adapters:
+            text = f"{path} is a LoRA fine-tune; its adapters were merged with alpha equal to the rank, as in openpi"
+            self.warnings.append(RunWarning("checkpoint", text))
+
+    @staticmethod
+    def _adapters(
+        folder: Path, arrays: dict[str, _Array], stored: dict[str, tuple[int, ...]]
+    ) -> dict[str, tuple[_Array, _Array]]:
+        adapters = {}
+        for name, shape in stored.items():
+            names = _adapter_names(name)
+            if not name.startswith(f"{LLM}layers/") or len(shape) < 3 or not all(part in arrays for part in names):
+                continue
+            variant = "gemma_300m_lora" if "_1/" in name else "gemma_2b_lora"
+            rank = LORA_RANKS[variant]
+            a, b = (arrays[part] for part in names)
+            shapes = [tuple(factor.open().shape) for factor in (a, b)]
+            if shapes != [(*shape[:-1], rank), (*shape[:-2], rank, shape[-1])]:
+                raise WorkbenchError(
+                    f"{folder}: {names[0]} is {list(shapes[0])}, so this LoRA is not openpi's {variant} of rank "
+                    f"{rank}, and its alpha is not stored: merge it into the weights first"
+                )
+            adapters[name] = (a, b)
+        return adapters
 
     def read(self, key: str) -> np.ndarray:
         array, index, pattern = self.homes[key]
+        name, convert = PATHS[pattern]
         with _reading:
-            whole = _whole(array, self.written_ns)
-        return finite(np.array(PATHS[pattern][1](whole[index]), order="C"), array.folder, array.name)
+            layer = _whole(array, self.written_ns)[index]
+        if name in self.adapters:
+            a, b = (np.asarray(factor.wait(factor.open()[index].read()), np.float32) for factor in self.adapters[name])
+            layer = np.asarray(layer, np.float32) + _update(name, a, b)
+        return finite(np.array(convert(layer), order="C"), array.folder, array.name)
 
     def embed(self, tokens: Sequence[int]) -> np.ndarray:
         array = self.homes[TOKEN_TABLE][0]

@@ -7,29 +7,55 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import WorkbenchError, one_line, require
-from workbench.models.ptv3 import weights
-from workbench.models.ptv3.config import LEVELS, Config
+from workbench.errors import RunWarning, WorkbenchError, one_line, require
+from workbench.models.ptv3 import package, weights
+from workbench.models.ptv3.config import HEAD_WIDTH, LEVELS, Config
 
 FILES = ("ptv3_encoder.onnx", "ptv3_seg3d_head.onnx", "ptv3_det3d_head.onnx")
+DOWNLOAD = "hf download AutowareFoundation/ptv3 --revision v4.0 --local-dir ptv3"
+WINDOWS = {0.05: 1024}  # by voxel: the nuScenes model's, for a graph that does not show its own
+PARAMETER = re.compile(r"(encoder|seg3d_head|bev_neck|bbox_head)\..*(\.weight|\.bias|\.running_\w+|_table)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    values: dict[str, np.ndarray]
+    warnings: list[RunWarning]  # what the files left open, and was assumed
 
 
 def parts(folder: Path, det: bool) -> list[Path]:
-    paths = [folder / name for name in FILES[: 3 if det else 2]]
-    if missing := [path.name for path in paths if not path.is_file()]:
+    """The first releases named their files without ptv3_."""
+    paths = []
+    missing = []
+    for name in FILES[: 3 if det else 2]:
+        spellings = [path for path in (folder / name, folder / name.removeprefix("ptv3_")) if path.is_file()]
+        paths += spellings[:1]
+        if not spellings:
+            missing.append(name)
+    if missing:
         raise WorkbenchError(
-            f"checkpoint must be the folder of the ONNX files, and {folder} has no {', '.join(missing)}"
+            f"checkpoint must be the folder of the ONNX files, and {folder} has no {', '.join(missing)}; "
+            f"Autoware's come with: {DOWNLOAD}"
         )
     return paths
 
 
 def load(folder: Path, base: Config, det: bool) -> tuple[Config, dict[str, np.ndarray]]:
-    """Widths, depths and class counts come from the tensors; the range, voxel and window from `base`."""
+    found = read(folder, base, det)
+    return found.config, found.values
+
+
+def read(folder: Path, base: Config, det: bool) -> Checkpoint:
+    """Widths and depths come from the tensors, the window from the graphs, and the range and voxel from param.yaml."""
     found: dict[str, np.ndarray] = {}
+    windows: set[int] = set()
     for path in parts(folder, det):
         graph, values = _read(path)
         base = dataclasses.replace(base, **_selection(graph, values))
+        windows |= _windows(path, graph, values)
         found |= values
+    base, warnings = _geometry(folder, base, windows)
     try:
         config = _dimensions(found, base, det)
         wanted = weights.shapes(config, det)
@@ -42,7 +68,47 @@ def load(folder: Path, base: Config, det: bool) -> tuple[Config, dict[str, np.nd
         raise WorkbenchError(
             f"{folder} has no tensor {error.args[0]}: the files must be exported with constant folding off"
         ) from None
-    return config, {name: found[name].astype(np.float32) for name in wanted}
+    known = weights.shapes(config, det=True)
+    if extra := [name for name in found if PARAMETER.fullmatch(name) and name not in known]:
+        raise WorkbenchError(f"{folder} has the tensor {extra[0]}, which the built-in PTv3 has no place for")
+    return Checkpoint(config, {name: found[name].astype(np.float32) for name in wanted}, warnings)
+
+
+def _windows(path: Path, graph: Any, values: dict[str, np.ndarray]) -> set[int]:
+    """Each attention reshapes its rows to [-1, window, 3, heads, head width]."""
+    windows = set()
+    for node in graph.node:
+        shape = values.get(node.input[1]) if node.op_type == "Reshape" else None
+        if shape is None or shape.shape != (5,) or (shape[0], shape[2]) != (-1, 3):
+            continue
+        if shape[4] != HEAD_WIDTH:
+            raise WorkbenchError(f"{path}: {node.name} has heads {shape[4]} wide, and only {HEAD_WIDTH} is built in")
+        windows.add(int(shape[1]))
+    return windows
+
+
+def _geometry(folder: Path, base: Config, windows: set[int]) -> tuple[Config, list[RunWarning]]:
+    if len(windows) > 1:
+        raise WorkbenchError(f"{folder} has attention windows of {sorted(windows)}, and only one size is built in")
+    path = package.find(folder)
+    if path is None:
+        if windows - {base.window}:
+            raise WorkbenchError(
+                f"{folder} has windows of {min(windows)} and not {base.window}, so it is another PTv3: put its "
+                f"{package.NAME}, which has the range and the voxel, beside the ONNX files"
+            )
+        text = (
+            f"{folder} has no {package.NAME}, so its voxel is taken to be {base.voxel} m and its range "
+            f"±{base.high[0]} m; with other ones a right port would look wrong"
+        )
+        return base, [RunWarning("checkpoint", text)]
+
+    config = package.apply(path, base)
+    if windows:
+        return dataclasses.replace(config, window=min(windows)), []
+    window = WINDOWS.get(config.voxel, base.window)
+    text = f"the graphs in {folder} do not show their attention window, which is taken to be {window}"
+    return dataclasses.replace(config, window=window), [RunWarning("checkpoint", text)]
 
 
 def _read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
@@ -54,7 +120,8 @@ def _read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
         raise WorkbenchError(f"cannot read {path}: it is truncated, or no ONNX file ({one_line(error, 150)})") from None
     if any(tensor.name == "voxels" for tensor in graph.input):
         raise WorkbenchError(
-            f"{path} takes `voxels`: that is the later PTv3 with several sweeps, which is not built in"
+            f"{path} takes `voxels`: that is the later PTv3 with several sweeps (release v0.1.1), which is not "
+            f"built in; the earlier one should come with: {DOWNLOAD}"
         )
     for node in graph.node:
         if node.op_type == "Mod" and "attn" in node.name:
@@ -68,7 +135,7 @@ def _read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
 
 
 def _selection(graph: Any, values: dict[str, np.ndarray]) -> dict[str, Any]:
-    """How many queries the detection head keeps, and which classes it suppresses; releases differ in that."""
+    """How many queries the detection head keeps, which classes it suppresses, and how its neck is dilated."""
     makers = {name: node for node in graph.node for name in node.output}
     found: dict[str, Any] = {}
     for node in graph.node:
@@ -77,6 +144,9 @@ def _selection(graph: Any, values: dict[str, np.ndarray]) -> dict[str, Any]:
         source = makers.get(node.input[0]) if node.op_type == "MaxPool" else None
         if source and source.op_type == "Gather" and source.input[1] in values:
             found["nms_classes"] = tuple(values[source.input[1]].ravel().tolist())
+        if node.op_type == "Conv" and re.fullmatch(r"bev_neck\.bev_encoder\.blocks\.\d+\.conv1\.weight", node.input[1]):
+            dilation = next((field.ints[0] for field in node.attribute if field.name == "dilations"), 1)
+            found["dilations"] = (*found.get("dilations", ()), dilation)
     return found
 
 

@@ -15,6 +15,7 @@ from workbench.models.sonic.network import FSQ_SCALE, FSQ_SHIFT, LEVELS, Layout
 from workbench.onnx_batch import graphs, prepare
 from workbench.onnx_batch.graphs import Traced, Values
 
+RELEASED_MODES = 3
 ALIGN = 16  # tensor cores lose half their speed or more on widths like 267, 994 and 29
 
 
@@ -45,6 +46,17 @@ def read(encoder: Path, decoder: Path) -> tuple[Layout, dict[str, np.ndarray]]:
         raise WorkbenchError("the decoder is not SONIC's: one MLP with SiLU, which reads the token first")
     weights |= _named("decoder", layers, columns[token:], -len(columns) % ALIGN, -actions % ALIGN)
     return Layout(tuple(depths), depths | {"decoder": len(layers)}, actions), weights
+
+
+def count_modes(encoder: Traced) -> int:
+    """An export has a mode for each of its encoders. Column 0 of an observation names one, and a larger one raises."""
+    (x,) = encoder.inputs
+    row = np.random.default_rng(0).normal(size=x.shape).astype(x.dtype)
+    row[:, 0] = 0
+    try:
+        return len(_mlps(encoder, encoder({x.name: row})))
+    except WorkbenchError:  # other layers than SONIC's, which onnxruntime runs all the same
+        return RELEASED_MODES
 
 
 def _named(name: str, layers: list[Layer], columns: np.ndarray, pad_in: int, pad_out: int) -> dict[str, np.ndarray]:

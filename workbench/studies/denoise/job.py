@@ -97,9 +97,12 @@ def prepare(run: Run[Params]) -> Job:
     else:
         raise WorkbenchError(f"sample={p.sample} is neither an .npz file that exists nor canonical")
 
-    if p.embodiment:
+    embodiment = p.embodiment
+    if embodiment is None and observed.slot is None and isinstance(source, checkpoint.Checkpoint):
+        embodiment = source.tuned_for
+    if embodiment:
         names = source.embodiments
-        slot = int(p.embodiment) if p.embodiment.isdecimal() else names[_choose("embodiment", p.embodiment, names)]
+        slot = int(embodiment) if embodiment.isdecimal() else names[_choose("embodiment", embodiment, names)]
     else:
         slot = next(iter(source.embodiments.values())) % c.slots if observed.slot is None else observed.slot
     if observed.slot not in (None, slot):
@@ -109,7 +112,7 @@ def prepare(run: Run[Params]) -> Job:
     if not 0 <= slot < c.slots:
         raise WorkbenchError(f"embodiment slot {slot} does not exist: this model has slots 0 to {c.slots - 1}")
 
-    run.record["params"] |= {"version": c.version, "layout": layout, "embodiment": p.embodiment or str(slot)}
+    run.record["params"] |= {"version": c.version, "layout": layout, "embodiment": embodiment or str(slot)}
     run.save()
     if not p.dry_run:  # a dry run's row says so itself
         for note in target.ceilings().substitutions(sorted(policy.dtypes)):
@@ -129,6 +132,8 @@ def _source(run: Run[Params]) -> checkpoint.Source:
         return checkpoint.Synthetic(config.FULL[version] if p.size == "full" else config.tiny(version))
     found = checkpoint.Checkpoint(p.checkpoint)
     run.use_checkpoint(found.folder, found.parts)
+    for warning in found.warnings:
+        run.warn(warning)
     if p.version not in (None, found.config.version):
         run.warn(f"version={p.version} was set aside: the checkpoint is {found.config.version}", "parameter")
     return found
