@@ -33,7 +33,8 @@ class Check:
         return self.passed
 
     def row(self) -> dict[str, float | None]:
-        return {name: getattr(self, name) for name in ("pcc", "cosine", "max_abs", "rel_l2")}
+        figures = {name: getattr(self, name) for name in ("pcc", "cosine", "max_abs", "rel_l2")}
+        return figures if self.flipped is None else figures | {"flipped": self.flipped}
 
     def _repr_html_(self) -> str:
         from workbench import display
@@ -149,10 +150,9 @@ def _measure(a: np.ndarray, b: np.ndarray, tolerance: float) -> Check:
     b = b.reshape(-1, width)
     error = a - b
     norm_a, norm_b, norm_error = (float(np.linalg.norm(x)) for x in (a, b, error))
+    rel_l2 = math.inf if norm_error else 0.0
     if norm_b:
         rel_l2 = norm_error / norm_b
-    else:
-        rel_l2 = math.inf if norm_error else 0.0
     row, row_error = _worst_slice(error, b)
     channel, channel_error = _worst_slice(error.T, b.T)
 

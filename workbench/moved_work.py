@@ -12,7 +12,7 @@ from workbench.localise import Graph
 
 Row = dict[str, Any]
 Judge = Callable[[set[str]], list[Row]]  # the localiser's rows, when the reference keeps its own value at those taps
-Readers = Mapping[str, list[str]]
+Readers = dict[str, list[str]]
 
 REACHES = (0, 4, 10**9)  # how many agreeing taps the work may have moved across; the nearest are tried first
 STRAINED = 0.25  # of its limit: a tap that errs by more may be where the moved work is missed

@@ -1,38 +1,45 @@
 import numpy as np
 
-from workbench import display, plots, timing
+from workbench import accuracy, arrays, display, plots, timing
+from workbench.accuracy import Check
 from workbench.record import Row
 from workbench.roofline import Ceilings
 from workbench.rows import make_row
 from workbench.run import Run
 from workbench.session import Session
-from workbench.studies.your_model import findings, steps
+from workbench.studies.your_model import findings, verdict
 from workbench.studies.your_model import plots as own
-from workbench.studies.your_model.subject import Params, Subject
+from workbench.studies.your_model.params import Params
+from workbench.studies.your_model.torch_side import TorchSide
 
-count_of = steps.count
+count_of = TorchSide.count
 work_plot = own.work_split
 
 
 def time(
-    run: Run[Params], session: Session, subject: Subject, ceilings: Ceilings
+    run: Run[Params], session: Session, subject: TorchSide, ceilings: Ceilings
 ) -> tuple[Row, timing.Timing, list[np.ndarray]]:
     p = run.params
-    trace = steps.capture(session, subject)
-    outputs = steps.outputs(trace, subject)
+    subject.session = session
+    trace = subject.capture()
+    assert trace
+    outputs = list(subject.outputs(trace).values())
     times = timing.time_replays(trace, p.warmup, p.reps, budget_s=p.budget_s, percentile=90)
     trace.release()
-    row = make_row(times, steps.count(subject), ceilings=ceilings, variant=subject.name, dtype=subject.dtype)
+    row = make_row(times, subject.count(), ceilings=ceilings, variant=subject.name, dtype=subject.dtype)
     del row["status"], row["checked"]  # the notebook adds the verdict, as more keywords
     return row, times, outputs
 
 
 def judge(outputs: list[np.ndarray], expected: list[np.ndarray], tolerance: float) -> Row:
-    check = steps.check_outputs(outputs, expected, tolerance)
-    if check is None:
+    if not outputs and not expected:
         return {"checked": False}
-    verdict = {} if check.passed else {"status": "wrong", "reason": check.reason}
-    return {"checked": True, **check.row(), **verdict}
+    check = Check(False, f"it gives {len(outputs)} tensors, and the reference {len(expected)}")
+    if len(outputs) == len(expected):
+        pairs = enumerate(zip(outputs, expected, strict=True))
+        check = accuracy.worst({f"output {i}": verdict.check_output(*pair, tolerance) for i, pair in pairs})
+    status = {} if check.passed else {"status": "wrong", "reason": check.reason}
+    return {"checked": True, **check.row(), **status}
 
 
 def time_plot(rows: list[Row]) -> plots.Plot | None:
@@ -43,7 +50,7 @@ def error_plot(taps: list[Row]) -> plots.Plot | None:
     return plots.error_by_depth(display.table(taps))
 
 
-def worst_taps(taps: list[Row]) -> display.Table:
+def worst_taps(taps: list[Row]) -> display.Table | None:
     return own.worst_taps(display.table(taps))
 
 

@@ -1,5 +1,8 @@
 """The tables and plots that only this study has."""
 
+import itertools
+from collections.abc import Mapping, Sequence
+
 import pandas as pd
 
 from workbench import display, plots
@@ -9,7 +12,9 @@ MOST_BARS = 7
 
 
 @plots.styled
-def work_split(work: Work) -> plots.Plot:
+def work_split(work: Work | None) -> plots.Plot | None:
+    if work is None:
+        return None
     fig, axes = plots.figure(2, 2.8)
     splits = (
         ("Weights read, by module", work.bytes_by_module, 1e6, "MB"),
@@ -25,9 +30,39 @@ def work_split(work: Work) -> plots.Plot:
     return fig
 
 
-def worst_taps(taps: pd.DataFrame) -> display.Table:
+@plots.styled
+def against_size(rows: pd.DataFrame, sweep: Mapping[str, Sequence[object]] | None) -> plots.Plot | None:
+    """Time and throughput against the first swept value, each with what the floor allows."""
+    if not sweep or "floor_ms" not in rows:
+        return None
+    name, *others = sweep
+    fig, axes = plots.figure(2, 3.4)
+    groups = rows.groupby(others, sort=False) if others else [((), rows)]
+    for (values, group), colour in zip(groups, itertools.cycle(plots.COLOURS)):
+        label = "".join(f", {other}={value}" for other, value in zip(others, values, strict=True))
+        for ax, measured, floor in zip(axes, ("median_ms", "per_s"), ("floor_ms", "floor_per_s"), strict=True):
+            if measured in group:
+                ax.plot(group[name], group[measured], "o-", color=colour, label=f"measured{label}")
+            if floor in group:
+                ax.plot(group[name], group[floor], "|--", color=colour, label=f"at the floor (predicted){label}")
+        if "ci_low_ms" in group:
+            axes[0].vlines(group[name], group.ci_low_ms, group.ci_high_ms, color=colour)
+    sizes = sweep[name]
+    for ax, title, unit in zip(axes, ("Time", "Throughput"), ("ms", f"{name} a second"), strict=True):
+        if ax.lines and all(isinstance(size, int | float) and size > 0 for size in sizes):
+            plots.log_scale(ax)
+            ax.set_xticks(sizes, [f"{size:,}" for size in sizes])
+            ax.set_xticks([], minor=True)
+        ax.set(title=f"{title} against {name}", xlabel=name, ylabel=unit, visible=bool(ax.lines))
+    fig.legend(handles=axes[0].lines, loc="outside lower center", ncols=2)
+    return fig
+
+
+def worst_taps(taps: pd.DataFrame) -> display.Table | None:
     """The wrong ones, and then those nearest to their limit."""
+    if taps.empty:
+        return None
     if "limit" in taps:
         order = pd.DataFrame({"wrong": taps.status == "wrong", "share": taps.get("local_rel_l2", 0) / taps.limit})
         taps = taps.loc[order.sort_values(["wrong", "share"], ascending=False).index]
-    return display.table(taps.head(8), "tap", "local_rel_l2", "limit", "rel_l2", "pcc", "status", "reason")
+    return display.table(taps.head(8), *"tap node judged_in local_rel_l2 limit rel_l2 pcc status reason".split())

@@ -1,42 +1,93 @@
-"""The notebook's steps that are more than one call of the core."""
+"""The notebook's other steps: the target's row, the speed against the reference, the sweep's cells, and files."""
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from workbench import arrays, counting
-from workbench.accuracy import Check, check_close
-from workbench.devices.torch_session import float32_precision
-from workbench.session import Session
-from workbench.studies.your_model.subject import Subject
+from workbench import dumps, interleave
+from workbench.interleave import Comparison
+from workbench.record import Row
+from workbench.rows import make_row
+from workbench.studies.your_model.job import Job
+from workbench.studies.your_model.sides import Reference, Side
+from workbench.timing import Timing
 from workbench.trace import Trace
 from workbench.work import Work
 
-
-def count(subject: Subject) -> Work:
-    return counting.count(subject.module, *subject.args, **subject.kwargs)
+COMPARISON_S = 5  # the most time that the interleaved comparison takes, beyond its least number of pairs
 
 
-def capture(session: Session, subject: Subject) -> Trace:
-    with float32_precision("float32"):
-        return session.capture(subject, subject.args, subject.kwargs)
+def count_for_target(job: Job, tested: Side) -> Work | None:
+    """The tested side's work as the target would hold it: on Tenstorrent, in whole tiles."""
+    if job.target is None:
+        return None
+    return tested.count(tiled=job.target.kind == "tt")
 
 
-def outputs(trace: Trace, subject: Subject) -> list[np.ndarray]:
-    return [arrays.to_numpy(x) for x in arrays.tensors(trace.replay(subject.args, subject.kwargs))]
+def target_row(job: Job, tested: Side, planned: Work) -> Row:
+    """The predicted floor on the target, and whether the weights and the largest op's activations fit its memory."""
+    assert job.target
+    largest_op = max((cost.activation_bytes for cost in planned.costs), default=0)
+    needed = (planned.parameter_bytes or planned.total_bytes) + max(
+        largest_op, planned.input_bytes + planned.output_bytes
+    )
+    fits = None
+    if job.target.memory_gb:
+        fits = needed <= job.target.memory_gb * 1e9
+    return make_row(
+        work=planned,
+        ceilings=job.target.ceilings(),
+        variant=f"{tested.name} on {job.target.name}",
+        dtype=tested.dtype,
+        memory_bytes=needed,
+        fits=fits,
+        peak_l1_bytes=planned.peak_l1_bytes,
+    )
 
 
-def check_outputs(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerance: float) -> Check | None:
-    """That of the worst output; None if there is none. Of integers, such as labels, a share of `tolerance` may flip."""
-    if len(actual) != len(expected):
-        return Check(False, f"it gives {len(actual)} tensors, and the reference {len(expected)}")
-    checks = []
-    for found, wanted in zip(actual, expected, strict=True):
-        if not wanted.size:
-            continue
-        if wanted.dtype.kind in "fc" or found.shape != wanted.shape:
-            checks.append(check_close(found, wanted, tolerance))
-        else:
-            flips = float(np.mean(found != wanted))
-            checks.append(Check(flips <= tolerance, f"{flips:.1%} of an integer output differs"))
-    return max(checks, key=lambda check: (not check.passed, check.rel_l2 or 0), default=None)
+def compare_speed(
+    reference_trace: Trace | None, trace: Trace | None, timings: Sequence[Timing | None], budget_s: float | None
+) -> Comparison | None:
+    """The two take turns, so that a host whose load changes favours neither. None where too few samples fit."""
+    counts = [len(timing.samples_ms) if timing else 0 for timing in timings]
+    if reference_trace is None or trace is None or not min(counts):
+        return None
+    pair_s = 2 * sum(timing.median_ms or 0 for timing in timings if timing) / 1e3
+    if budget_s and interleave.MIN_PAIRS * pair_s > 2 * budget_s:
+        return None
+    seconds = min(budget_s or COMPARISON_S, COMPARISON_S)
+    return interleave.compare_traces(reference_trace, trace, reps=min(counts), budget_s=seconds, settle=True)
+
+
+def sweep_cells(job: Job, variant: str) -> list[Row]:
+    p = job.run.params
+    cells = []
+    for point in p.points if p.sweep else ():
+        label = " ".join(f"{name}={value}" for name, value in point.items())
+        cells.append({"variant": variant, "point": label, **point})
+    return cells
+
+
+def with_throughput(job: Job, cell: Row, row: Row) -> Row:
+    """`per_s` is the first swept value, such as the batch, over the time; `floor_per_s` is that over the floor."""
+    size = cell[next(iter(job.run.params.sweep or {}))]
+    if isinstance(size, str | bool | None):
+        return row
+    for rate, time in (("per_s", "median_ms"), ("floor_per_s", "floor_ms")):
+        if row.get(time):
+            row[rate] = 1e3 * size / row[time]
+    return row
+
+
+def save_taps(job: Job, reference: Reference, tested: Side) -> None:
+    """Write the tested side's taps, under the reference's names, to the file that `save_taps` names."""
+    path = job.run.params.save_taps
+    if path and tested.has_values:
+        dumps.save(path, tested.taps(reference))
+    elif path:
+        job.run.warn(f"{path} was not written, since the mock computes no values", "not_saved")
+
+
+def keep_notes(job: Job, *sides: Side) -> None:
+    """Move what the sides have noted to the run's warnings."""
+    for side in sides:
+        for note in side.notes:
+            job.run.warn(note)

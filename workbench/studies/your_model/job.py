@@ -1,0 +1,182 @@
+"""From the parameters to open sessions and the two sides."""
+
+import dataclasses
+from typing import Any
+
+from workbench import files, hardware, parameters, ports, roofline
+from workbench.errors import RunWarning, WorkbenchError, require
+from workbench.roofline import Card
+from workbench.run import Run
+from workbench.session import BACKENDS, Session, open_session
+from workbench.studies.your_model.factories import call_model, call_port
+from workbench.studies.your_model.function_side import DumpSide, FunctionSide
+from workbench.studies.your_model.params import EXAMPLE, Params, Point, is_onnx
+from workbench.studies.your_model.sides import Reference, Side
+
+NATIVE = {"cpu": ("float32", "bf16", "fp16"), "cuda": ("float32", "bf16", "fp16", "tf32")}  # as torch runs a module
+MOCK_BOARD = "p150"
+
+
+@dataclasses.dataclass(repr=False)
+class Job:
+    run: Run[Params]
+    session: Session  # the tested side's
+    target: Card | None
+    sessions: dict[str, Session]
+
+    def session_of(self, framework: str) -> Session:
+        """Beside a Tenstorrent port, the reference runs on the host."""
+        if framework not in self.sessions:
+            device = self.run.device
+            spec = "cpu" if self.session.device.kind == "tt" else self.session.device.spec
+            self.sessions[framework] = self.run.adopt(open_session(spec, framework))
+            assert device
+            self.run.use_device(device)
+        return self.sessions[framework]
+
+
+def prepare(run: Run[Params]) -> Job:
+    """Open the device in the tested side's framework, and say in the record whose code and weights these are."""
+    p = run.params
+    framework = p.framework or "torch"
+    if is_onnx(p.port or p.model):
+        framework = "onnxruntime"
+    elif p.framework is None and p.device.startswith("tt"):
+        framework = "ttnn"
+    spec = p.device
+    if p.dry_run:
+        spec = "tt-mock" if framework == "ttnn" else "cpu"
+    target = p.target or (MOCK_BOARD if spec == "tt-mock" else None)
+    card = roofline.card(target) if target else None
+    options = {"target": target} if spec == "tt-mock" and "tt" in BACKENDS[framework][1] else {}
+    session = run.adopt(open_session(spec, framework, **options))
+    if p.dry_run and card:
+        run.use_device(card.device())
+
+    if p.device_taps:
+        run.record["implementation"] = f"the dump {p.device_taps.name}@{files.fingerprint([p.device_taps])}"
+    elif p.port or p.model != EXAMPLE:
+        run.record["implementation"] = _describe(p.port or p.model)
+    if p.model != EXAMPLE:
+        run.record["weights"] = "the file's" if is_onnx(p.model) else "the factory's"
+    run.save()
+    return Job(run, session, card, {framework: session})
+
+
+def _describe(spec: str) -> str:
+    path = parameters.find(spec)
+    if not is_onnx(spec):
+        return ports.describe(spec)
+    return f"{spec}@{files.fingerprint([path])}" if path.is_file() else spec
+
+
+def load_sides(job: Job, point: Point | None = None) -> tuple[Reference, Side]:
+    """The reference, and what is tested against it, at one point of the sweep: by default the first."""
+    p = job.run.params
+    point = {name: (point or p.points[0])[name] for name in p.sweep or ()}
+    reference = _reference(job, point)
+    if p.device_taps:
+        return reference, DumpSide(p.device_taps, reference, p.dtype, p.tap_names or {})
+    if p.port:
+        return reference, _port(job, reference, point)
+    if _is_module(getattr(reference, "module", None)):
+        if job.session.framework != "torch":
+            raise WorkbenchError(f"{p.model} gives a torch module: give port, its version in {job.session.framework}")
+        return reference, _torch_version(job, reference, p.dtype or "bf16", "")
+    if p.dtype in (None, reference.dtype):
+        return reference, reference
+    return reference, _emulated(reference, p.dtype or "", "")
+
+
+def _reference(job: Job, point: Point) -> Reference:
+    p = job.run.params
+    if is_onnx(p.model):
+        given = files.read_npz(p.inputs) if p.inputs else None
+        return _onnx().read(parameters.find(p.model), given, job.session_of("onnxruntime"), point)
+    model, args, kwargs = call_model(p.model, point, {"session": lambda: job.session})
+    if not _is_module(model):
+        if p.framework is None and job.session.framework == "onnxruntime":
+            raise WorkbenchError(f"{p.model} gives a function, which cannot be the reference of an ONNX port")
+        side: Reference = FunctionSide(model, args, kwargs, job.session, None if p.port else p.dtype)
+        side.name = side.dtype
+        return side
+    if not p.dry_run:
+        hardware.require_memory(16 * sum(x.numel() for x in model.parameters()), f"{p.model}, in four copies,")
+    session: Any = job.session_of("torch")
+    given_side = _torch().TorchSide(p.model, "float32", model, args, kwargs)
+    given_side.session = session
+    on_meta = p.dry_run and any(x.is_meta for x in model.parameters())
+    return given_side.cast("float32", "float32", "meta" if on_meta else session.torch_device)
+
+
+def _port(job: Job, reference: Any, point: Point) -> Side:
+    p = job.run.params
+    assert p.port
+    if is_onnx(p.port):
+        side = _onnx().read(parameters.find(p.port), reference.named_inputs(), job.session)
+        side.names = p.tap_names or {}
+        side.name = f"port in {side.dtype}"
+        return side if p.dtype in (None, side.dtype) else _emulated(side, p.dtype or "", "port in ")
+
+    offered = {"session": lambda: job.session, "weights": reference.weight_values, "dtype": lambda: p.dtype}
+    is_torch = _is_module(getattr(reference, "module", None))
+    if is_torch:
+        offered["model"] = lambda: reference.cast("", "float32", reference.device).module
+    made = call_port(p.port, point, offered)
+    if not _is_module(made):
+        side = FunctionSide(made, reference.args, reference.kwargs, job.session, p.dtype, p.tap_names)
+        side.name = f"port in {side.dtype}"
+        return side
+    if not is_torch or job.session.framework != "torch":
+        raise WorkbenchError(f"{p.port} gives a torch module, which needs framework=torch and a torch module as model")
+    port = _torch().TorchSide(p.port, "float32", made, reference.args, reference.kwargs)
+    port.session = job.session
+    port.names = p.tap_names or {}
+    port.port = port
+    own = port.as_given(job.session.torch_device)  # type: ignore[attr-defined]
+    if own is None or (p.dtype and own.dtype in NATIVE["cpu"] and not own.is_quantised):
+        return _torch_version(job, port, p.dtype or "bf16", "port in ")
+    if p.dtype not in (None, own.dtype):
+        own.notes.append(RunWarning("cast", f"the port is quantised to {own.dtype}, so it was not cast to {p.dtype}"))
+    return own
+
+
+def _torch_version(job: Job, given: Any, dtype: str, prefix: str) -> Side:
+    """The module in `dtype`: as torch itself runs it where it can, and otherwise emulated."""
+    session: Any = job.session
+    if not prefix and (dtype == "float32" or given.is_quantised):
+        return given
+    failure = None
+    if dtype in NATIVE[session.device.kind] and not job.run.params.dry_run:
+        side = given.cast(prefix + dtype, dtype, session.torch_device)
+        try:
+            side.try_out()
+            return side
+        except WorkbenchError as error:
+            if dtype == "float32":
+                raise
+            failure = error
+    exact = given.cast(f"{prefix}float32", "float32", session.torch_device) if prefix else given
+    emulated = exact.in_format(prefix + dtype, dtype)
+    if failure:
+        exact.try_out()
+        emulated.notes.append(RunWarning("emulated", f"{dtype} is emulated, and has no time, since {failure}"))
+    return emulated
+
+
+def _emulated(side: Reference, dtype: str, prefix: str) -> Side:
+    if side.dtype != "float32":
+        raise WorkbenchError(f"the graph is already in {side.dtype}, and only a float32 one can be emulated in {dtype}")
+    return side.in_format(prefix + dtype, dtype)
+
+
+def _torch() -> Any:
+    return require("workbench.studies.your_model.torch_side", "torch")
+
+
+def _onnx() -> Any:
+    return require("workbench.studies.your_model.onnx_side", "onnxruntime")
+
+
+def _is_module(x: object) -> bool:
+    return any(f"{kind.__module__}.{kind.__name__}" == "torch.nn.modules.module.Module" for kind in type(x).__mro__)

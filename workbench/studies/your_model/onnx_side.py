@@ -1,0 +1,217 @@
+"""An ONNX file as a side, and inputs for one."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from workbench import arrays, dumps, wording
+from workbench.devices import ort_files
+from workbench.errors import RunWarning, WorkbenchError
+from workbench.localise import Graph
+from workbench.studies.your_model import onnx_graphs, onnx_names, precision
+from workbench.studies.your_model.params import Point
+from workbench.studies.your_model.precision import COARSE_INT8, Formats, Weight
+from workbench.studies.your_model.sides import ROOT, Arrays, Origin, Reference, root_taps
+from workbench.trace import Trace
+from workbench.work import Work
+
+FREE_SIZE = 16  # of a free axis other than the first, unless it is swept
+
+
+class OnnxSide(Reference):
+    """`given` are the inputs, by the graph's names or else in its order."""
+
+    may_omit_outputs = True
+
+    def __init__(self, model: Any, source: Path | None, given: Mapping[str, Any], session: Any) -> None:
+        dtype = onnx_graphs.stored_format(model)
+        super().__init__(dtype, dtype)
+        self.model = model
+        self.source = source
+        self.session = session
+        self.names: Mapping[str, str] = {}  # its tensors' names: the reference's taps
+        self.feeds = _feeds(model, given, source)
+        self.args = tuple(self.feeds.values())
+        self.kwargs = {}
+
+    @functools.cached_property
+    def loaded(self) -> Any:
+        return self.session.load(self.source or self.model.SerializeToString())
+
+    def count(self, tiled: bool = False) -> Work:
+        if tiled and self.dtype == "float32":
+            return self.in_format(self.name, self.dtype).count(tiled) or Work([])
+        return self.session.count(self.loaded, *self.args)
+
+    def capture(self) -> Trace | None:
+        return self.session.capture(self.loaded, *self.args)
+
+    def outputs(self, trace: Trace | None = None) -> Arrays:
+        result = trace.replay(*self.args) if trace else self.loaded(*self.args)
+        values = result if len(self.model.graph.output) > 1 else [result]
+        named = zip(self.model.graph.output, values, strict=True)
+        return {y.name: np.array(x) for y, x in named if arrays.is_tensor(x) and 0 not in x.shape}
+
+    def _tensors(self, forced: Arrays) -> Arrays:
+        """Every activation that is a tensor of numbers."""
+        names = list(onnx_graphs.activations(self.model))
+        graph = self.session.load(onnx_graphs.exposed(self.model, names, forced))
+        values = graph(self.feeds | forced)
+        found = {}
+        for name, x in zip(names, values if len(names) > 1 else [values], strict=True):
+            if isinstance(x, np.ndarray) and x.size and x.dtype.kind in "biuf":
+                found[name] = x
+        return found
+
+    @functools.cached_property
+    def tensors(self) -> Arrays:
+        return self._tensors({})
+
+    def discover(self) -> tuple[Arrays, dict[str, Origin]]:
+        nodes = onnx_graphs.activations(self.model)
+        outputs = {y.name for y in self.model.graph.output}
+        origins = {}
+        for name in self.tensors:
+            module = onnx_names.module_of(nodes[name])
+            origins[name] = Origin(ROOT if name in outputs else module, module, path=name)
+        return _as_taps(self.tensors), origins
+
+    def taps(self, like: Reference, forced: Arrays | None = None) -> Arrays:
+        if forced is not None:
+            assert isinstance(like, OnnxSide)
+            own = {name: x.astype(like.tensors[name].dtype) for name, x in forced.items()}
+            return _as_taps(self._tensors({name: x.reshape(like.tensors[name].shape) for name, x in own.items()}))
+
+        wanted = like.tapped[0]
+        pairs = self._pairs(like)
+        nodes = onnx_graphs.activations(self.model)
+        self.nodes = {tap: nodes[name].name or f"the {nodes[name].op_type} of {name}" for tap, name in pairs.items()}
+        seen = onnx_graphs.after_quantising(self.model)
+        found = root_taps(self.outputs(), like)
+        found |= {tap: self.tensors[seen.get(name, name)] for tap, name in pairs.items()}
+        for tap, x in found.items():
+            if x.size == wanted[tap].size and x.shape[-1:] == wanted[tap].shape[-1:]:
+                found[tap] = x.reshape(wanted[tap].shape)
+        return _as_taps(found)
+
+    def _pairs(self, like: Reference) -> dict[str, str]:
+        """The tensor that stands for each of the reference's taps."""
+        wanted, origins = like.tapped
+        dumps.require_known(self.names, wanted)
+        if unknown := [name for name in self.names if name not in self.tensors]:
+            raise WorkbenchError(f"tap_names maps {unknown[0]}, which is no activation of {self.source}")
+        if isinstance(like, OnnxSide):
+            pairs = {name: name for name in wanted if name in self.tensors}
+        else:
+            pairs = onnx_names.by_module(self.model, self.tensors, wanted, origins)
+        inner = [tap for tap, origin in origins.items() if origin.module != ROOT]
+        if inner and not pairs.keys() & set(inner):
+            pairs |= onnx_names.by_value(self.tensors, wanted, origins, self.dtype)
+            text = "the export kept no names of the reference's, so its tensors were matched by their values"
+            self.notes.append(RunWarning("matched_by_value", text))
+        return pairs | {ours: theirs for theirs, ours in self.names.items()}
+
+    def graph(self) -> Graph:
+        return {name: onnx_graphs.reads(node) for name, node in onnx_graphs.activations(self.model).items()}
+
+    def weights(self) -> dict[str, Weight]:
+        return onnx_graphs.weights(self.model)
+
+    def weight_values(self) -> Arrays:
+        return {tensor.name: np.array(numpy_helper.to_array(tensor)) for tensor in self.model.graph.initializer}
+
+    def named_inputs(self) -> dict[str, Any]:
+        return dict(self.feeds)
+
+    def emulated(self, chosen: Formats, activations: str = "bf16") -> "OnnxSide":
+        return Emulated(self, chosen, activations)
+
+    def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
+        if self.dtype not in ("int8", "int4"):
+            return super().rounding(weights)
+        chosen = precision.uniform(weights, precision.stand_in(self.dtype))
+        static = any(node.op_type == "QuantizeLinear" for node in onnx_graphs.activations(self.model).values())
+        return chosen, COARSE_INT8 if static else "bf16"
+
+
+class Emulated(OnnxSide):
+    numerics = "emulated"
+
+    def __init__(self, exact: OnnxSide, chosen: Formats, activations: str) -> None:
+        super().__init__(onnx_graphs.emulate(exact.model, chosen, activations), None, exact.feeds, exact.session)
+        self.names = exact.names
+        self.exact = exact
+        self.chosen = chosen
+        self.activations = activations
+
+    def count(self, tiled: bool = False) -> Work:
+        return precision.recount(self.exact.count(), self.exact.weights(), self.chosen, self.activations, tiled)
+
+    def capture(self) -> None:
+        return None
+
+    def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
+        if weights.keys() == self.chosen.keys():
+            return self.chosen, self.activations
+        return super().rounding(weights)
+
+
+def _as_taps(tensors: Arrays) -> Arrays:
+    return {name: np.atleast_1d(dumps.numbers(name, x)) for name, x in tensors.items()}
+
+
+def _numpy_type(declared: Any) -> np.dtype:
+    return helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
+
+
+def _feeds(model: Any, given: Mapping[str, Any], source: Path | None) -> Arrays:
+    declared = onnx_graphs.inputs(model)
+    names = [x.name for x in declared]
+    if given.keys() >= set(names):
+        values = [given[name] for name in names]
+    else:
+        values = arrays.tensors(dict(given))
+        misplaced = any(name in names and names.index(name) != i for i, name in enumerate(given))
+        if len(values) != len(names) or misplaced:
+            raise WorkbenchError(f"{source} takes {', '.join(names)}, and the inputs are {wording.some(given, 10)}")
+    return {x.name: arrays.to_numpy(value).astype(_numpy_type(x)) for x, value in zip(declared, values, strict=True)}
+
+
+def read(path: Path, given: Mapping[str, Any] | None, session: Any, point: Point | None = None) -> OnnxSide:
+    """With no `given` inputs they are made up, with the free axes at the sizes in `point`."""
+    model = ort_files.read_model(path)
+    if given is not None:
+        return OnnxSide(model, path, given, session)
+    side = OnnxSide(model, path, _made_up(model, point or {}), session)
+    text = "the inputs are seeded random numbers, on which errors may differ from real ones; give inputs=FILE.npz"
+    side.notes.append(RunWarning("made_up_inputs", text))
+    return side
+
+
+def _made_up(model: Any, point: Point) -> Arrays:
+    rng = np.random.default_rng(0)
+    tables = {tensor.name: tensor.dims[0] for tensor in model.graph.initializer if tensor.dims}
+    lookups = [node for node in model.graph.node if node.op_type == "Gather" and node.input[0] in tables]
+    rows = {node.input[1]: tables[node.input[0]] for node in lookups}
+    used = set()
+    made = {}
+    for x in onnx_graphs.inputs(model):
+        shape = []
+        for axis, dim in enumerate(x.type.tensor_type.shape.dim):
+            name = dim.dim_param if axis or dim.dim_param in point else "batch"
+            if dim.dim_value <= 0 and name in point:
+                used.add(name)
+            shape.append(dim.dim_value if dim.dim_value > 0 else point.get(name, FREE_SIZE if axis else 1))
+        if _numpy_type(x).kind == "f" and "mask" not in x.name:
+            made[x.name] = rng.standard_normal(shape)
+        elif x.name in rows:
+            made[x.name] = rng.integers(rows[x.name], size=shape)
+        else:
+            made[x.name] = np.ones(shape)
+    if unused := point.keys() - used:
+        raise WorkbenchError(f"the graph has no free axis {unused.pop()}; workbench onnx-batch frees a fixed batch")
+    return made

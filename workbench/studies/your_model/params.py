@@ -1,0 +1,94 @@
+"""The study's parameters. Their defaults are in the notebook."""
+
+import ast
+import contextlib
+import itertools
+import math
+import re
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from workbench import parameters
+from workbench.dumps import TapNames
+from workbench.errors import WorkbenchError
+from workbench.parameters import AnyPath, ExistingPath, Format, checked, one_of
+from workbench.rows import TIMES
+
+EXAMPLE = "workbench.studies.your_model.example:factory"
+MOST_POINTS = 200
+ROW_FIELDS = {*TIMES, *"variant point tap dtype numerics status reason checked flops binds warnings per_s".split()}
+
+Point = dict[str, Any]  # one value of each swept argument
+
+
+def is_onnx(spec: str | None) -> bool:
+    return spec is not None and spec.lower().endswith(".onnx")
+
+
+def _sweep(value: Any) -> dict[str, list[Any]]:
+    """From `batch=1,8,32`, several of those, or a mapping."""
+    if not isinstance(value, dict):
+        text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+        before, *parts = re.split(r"([A-Za-z_]\w*)\s*=", text)
+        names = parts[::2]
+        if before.strip() or not names or len(set(names)) < len(names):
+            raise WorkbenchError("write it as batch=1,8,32, with each name once")
+        value = dict(zip(names, parts[1::2], strict=True))
+    sweep = {name: list(dict.fromkeys(map(_typed, parameters.split(words)))) for name, words in value.items()}
+    if taken := ROW_FIELDS & sweep.keys():
+        raise WorkbenchError(f"{taken.pop()} is a field of every row: give the factory's argument another name")
+    if math.prod(map(len, sweep.values())) > MOST_POINTS:
+        raise WorkbenchError(f"a sweep has at most {MOST_POINTS} points")
+    return sweep
+
+
+def _typed(word: Any) -> Any:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(word)
+    return word
+
+
+class Params(parameters.Params):
+    study = "your_model"
+    row_key = ("variant", "point", "tap")
+    work = ("model",)
+
+    model: Annotated[str, pydantic.BeforeValidator(lambda spec: spec or EXAMPLE)]
+    framework: Annotated[str, one_of("torch", "jax", "ttnn", "onnxruntime")] | None
+    dtype: Format | None
+    tolerance: pydantic.PositiveFloat | None
+    inputs: ExistingPath | None
+    device_taps: ExistingPath | None
+    tap_names: TapNames | None
+    save_taps: AnyPath | None
+    target: Annotated[str, pydantic.StringConstraints(to_lower=True)] | None
+    dry_run: bool
+    sweep: Annotated[dict[str, list[Any]], checked(_sweep)] | None
+    warmup: pydantic.NonNegativeInt
+    reps: pydantic.PositiveInt
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.port and self.device_taps:
+            raise ValueError("give port or device_taps, not both")
+        if self.tap_names and not (self.port or self.device_taps):
+            raise ValueError("tap_names describes your taps: give device_taps or port too")
+        if self.device_taps and (self.sweep or self.dry_run):
+            raise ValueError("a dump is of one run, so device_taps takes neither sweep nor dry_run")
+        if self.dry_run and not self.target:
+            raise ValueError("dry_run needs a target, such as thor or p150")
+        if self.inputs and (self.sweep or not is_onnx(self.model)):
+            raise ValueError("inputs is for a model that is an ONNX file, with no sweep; a factory returns its own")
+        if is_onnx(self.port or self.model) and self.framework not in (None, "onnxruntime"):
+            raise ValueError(f"an ONNX file runs on onnxruntime, and not on {self.framework}")
+        read = {path.resolve() for path in (self.device_taps, self.inputs) if path}
+        if self.save_taps and (self.save_taps.is_dir() or self.save_taps.resolve() in read):
+            raise ValueError(f"save_taps={self.save_taps} is a folder, or a file that this run also uses")
+        return self
+
+    @property
+    def points(self) -> list[Point]:
+        """Every combination of the swept values; with no sweep, one that is empty."""
+        sweep = self.sweep or {}
+        return [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]

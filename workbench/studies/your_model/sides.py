@@ -1,0 +1,151 @@
+"""A side of the comparison: the reference, or what is tested against it. Each framework has one subclass."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench import arrays
+from workbench.errors import RunWarning, WorkbenchError
+from workbench.localise import Graph
+from workbench.record import Row
+from workbench.studies.your_model import precision
+from workbench.studies.your_model.precision import Formats, Weight
+from workbench.trace import Trace
+from workbench.work import Work
+
+Arrays = dict[str, np.ndarray]  # outputs, or taps in execution order
+ROOT = "(whole model)"
+IN_OBJECT = "->"  # in an output's name: it was found among the attributes of an object, such as a cache
+MOST_DEPTH = 3
+
+
+class Origin(NamedTuple):
+    """Where a tap of the reference was taken."""
+
+    module: str
+    made_by: str  # the module whose code computed it: for an input, the caller
+    is_input: bool = False
+    call: str = ""  # the module's name, with the number of the call
+    path: str = ""  # its place among the module's inputs or outputs
+
+
+class Side:
+    """What is tested. The defaults are those of a side that cannot be run here."""
+
+    numerics = "native"
+    has_values = True  # the mock computes only zeros
+    may_omit_outputs = False
+
+    def __init__(self, name: str, dtype: str) -> None:
+        self.name = name
+        self.dtype = dtype
+        self.notes: list[RunWarning] = []  # what the user should know of how it was run
+        self.nodes: dict[str, str] = {}  # in an ONNX graph, the node behind each tap
+
+    @property
+    def labels(self) -> Row:
+        return {"variant": self.name, "dtype": self.dtype, "numerics": self.numerics}
+
+    def count(self, tiled: bool = False) -> Work | None:
+        """With `tiled`, weights are padded as on Tenstorrent."""
+        return None
+
+    def capture(self) -> Trace | None:
+        """None where there is nothing to time."""
+        return None
+
+    def outputs(self, trace: Trace | None = None) -> Arrays | None:
+        """Those of a replay of `trace`, or else of a plain call. None where there are no values."""
+        return None
+
+    def taps(self, like: "Reference") -> Arrays:
+        """One plain run's taps, under the names and in the layouts of those of `like`."""
+        raise NotImplementedError
+
+    def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
+        """The formats, of the reference's `weights` and of activations, that explain this side's error."""
+        dtype = precision.REORDERED if self.dtype == "float32" else self.dtype
+        return precision.uniform(weights, dtype), precision.activations_of(dtype)
+
+    def in_float32(self, reference: "Reference") -> tuple["Reference", "Side"] | None:
+        """The same pair without the rounding, under which a small fault would hide. None where it cannot be had."""
+        return None
+
+    def __repr__(self) -> str:
+        return f"{self.name} ({self.numerics})"
+
+
+class Reference(Side):
+    """A side that can also be the reference: it can go on from another's taps, and emulate formats."""
+
+    repeatable = False  # two calls were seen to give the same taps
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @functools.cached_property
+    def tapped(self) -> tuple[Arrays, dict[str, Origin]]:
+        """Its own taps, and where each is from."""
+        return self.discover()
+
+    def discover(self) -> tuple[Arrays, dict[str, Origin]]:
+        raise NotImplementedError
+
+    def taps(self, like: "Reference", forced: Arrays | None = None) -> Arrays:
+        """With `forced`, each tap is recorded and then replaced by that value, so that it shows only its own error."""
+        raise NotImplementedError
+
+    def graph(self) -> Graph:
+        """The taps that each tap reads. By default they are a chain."""
+        names = list(self.tapped[0])
+        return {name: names[max(i - 1, 0) : i] for i, name in enumerate(names)}
+
+    def weights(self) -> dict[str, Weight]:
+        return {}
+
+    def weight_values(self) -> Arrays:
+        return {}
+
+    def named_inputs(self) -> dict[str, Any]:
+        return {str(i): x for i, x in enumerate(self.args)} | self.kwargs
+
+    def emulated(self, chosen: Formats, activations: str = "bf16") -> "Reference":
+        """The same model, with each weight rounded to its chosen format. The arithmetic stays float32."""
+        return self
+
+    def in_format(self, name: str, dtype: str) -> "Reference":
+        """The same model with every matrix in `dtype`, emulated."""
+        side = self.emulated(precision.uniform(self.weights(), dtype), precision.activations_of(dtype))
+        if side is self:
+            raise WorkbenchError(f"the weights of a function cannot be reached, so it cannot be emulated in {dtype}")
+        side.name = name
+        side.dtype = dtype
+        return side
+
+
+def output_name(path: str) -> str:
+    """['boxes'][0] is boxes.0."""
+    return path.replace("][", ".").strip("[]").replace("'", "")
+
+
+def named_outputs(tree: Any, prefix: str = "", depth: int = 0) -> Arrays:
+    """Host copies of every tensor and number in a model's result, also of those inside other objects."""
+    found = {}
+    for path, leaf in arrays.leaves(tree).items():
+        name = prefix + output_name(path)
+        if arrays.is_tensor(leaf) or (depth == 0 and isinstance(leaf, int | float)):
+            found[name] = np.array(arrays.to_numpy(leaf))
+        elif hasattr(leaf, "__dict__") and not callable(leaf) and depth < MOST_DEPTH:
+            found |= named_outputs(vars(leaf), name + IN_OBJECT, depth + 1)
+    return {name: x for name, x in found.items() if x.size}
+
+
+def root_taps(outputs: Arrays, like: Reference) -> Arrays:
+    """A side's outputs as the taps of the whole model, where it has as many as the reference."""
+    origins = like.tapped[1]
+    names = [tap for tap, origin in origins.items() if origin.module == ROOT and not origin.is_input]
+    by_path = {output_name(origins[tap].path): tap for tap in names}
+    if outputs.keys() <= by_path.keys():
+        return {by_path[name]: x for name, x in outputs.items()}
+    return dict(zip(names, outputs.values(), strict=True)) if len(names) == len(outputs) else {}

@@ -1,0 +1,260 @@
+"""A torch module as a side."""
+
+import collections
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench import arrays, counting, wording
+from workbench.devices.torch_ops import DTYPES
+from workbench.devices.torch_session import float32_precision
+from workbench.errors import RunWarning, WorkbenchError, one_line
+from workbench.localise import Graph
+from workbench.session import Session
+from workbench.studies.your_model import precision, torch_copies, torch_formats, torch_taps
+from workbench.studies.your_model.precision import COARSE_INT8, Formats, Weight
+from workbench.studies.your_model.sides import Arrays, Origin, Reference, Side, named_outputs
+from workbench.studies.your_model.torch_formats import HALVES
+from workbench.studies.your_model.torch_taps import Recorder, plain_name
+from workbench.trace import Trace
+from workbench.work import Work
+
+
+class TorchSide(Reference):
+    """A module and its example inputs, in one format on one device."""
+
+    session: Session | None = None
+    port: "TorchSide | None" = None  # the user's port as it was given, if this is a version of one
+
+    def __init__(self, name: str, dtype: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__(name, dtype)
+        self._module = module
+        self.args = args
+        self.kwargs = kwargs
+        self.names: Mapping[str, str] = {}  # its modules' names: the reference's
+
+    @property
+    def module(self) -> nn.Module:
+        return self._module
+
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """New copies, since a call may write to them."""
+        return copy.deepcopy((self.args, self.kwargs))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with torch.no_grad(), float32_precision(self.dtype if self.numerics == "native" else "float32"):
+                yield
+        except WorkbenchError:
+            raise
+        except Exception as error:
+            raise WorkbenchError(f"the model fails in {self.name}: {one_line(error)}") from error
+
+    def _inherit(self, other: "TorchSide") -> None:
+        self.session = other.session
+        self.port = other.port
+        self.names = other.names
+
+    def cast(self, name: str, dtype: str, device: Any) -> "TorchSide":
+        """A copy on `device`, with its parameters and inputs in `dtype`."""
+        if self.is_quantised:
+            return self.as_given(device, "") or self
+        side = self.moved(name, dtype, device, DTYPES[dtype])
+
+        def trial(module: nn.Module) -> None:
+            args, kwargs = side.inputs()
+            with torch.no_grad(), torch_taps.uncompiled():
+                module(*args, **kwargs)
+
+        if rounded := torch_copies.cast(side.module, DTYPES[dtype], trial):
+            text = f"the model cannot run in {dtype} with {wording.some(rounded)} kept wider, so that was rounded too"
+            side.notes.append(RunWarning("cast", text))
+        return side
+
+    def as_given(self, device: Any, prefix: str = "port in ") -> "TorchSide | None":
+        """A copy of a module that has a small format of its own. None for one that is all float32."""
+        packed = collections.Counter(torch_formats.quantised(self.module).values())
+        types = [x.dtype for x in self.module.parameters() if x.is_floating_point()]
+        halves = collections.Counter(HALVES[dtype] for dtype in types if dtype in HALVES)
+        if not packed and not halves:
+            return None
+        dtype = (packed or halves).most_common(1)[0][0]
+        return self.moved(prefix + dtype, dtype, device, next(iter(types), torch.float32))
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(torch_formats.quantised(self._module))
+
+    def try_out(self) -> None:
+        with self.running(), torch_taps.uncompiled():
+            self(*self.inputs())
+
+    def moved(self, name: str, dtype: str, device: Any, input_type: torch.dtype) -> "TorchSide":
+        """A copy on `device`, with its weights as they are."""
+        has_doubles = any(x.dtype == torch.float64 for x in self.module.parameters())
+
+        def move(x: Any) -> Any:
+            if not torch.is_tensor(x):
+                return x
+            x = x.detach().to(device, copy=True)
+            if x.dtype == torch.float64 and not has_doubles:  # times or map coordinates, which the model narrows
+                return x
+            return torch_copies.converted(x, input_type)
+
+        module = torch_copies.duplicate(self.module)
+        torch_copies.move(module, device)
+        side = TorchSide(name, dtype, module, *arrays.map_tensors(move, (self.args, self.kwargs)))
+        side._inherit(self)
+        return side
+
+    @property
+    def device(self) -> Any:
+        tensors = [*self._module.parameters(), *arrays.tensors((self.args, self.kwargs))]
+        return next((x.device for x in tensors if torch.is_tensor(x)), "cpu")
+
+    def count(self, tiled: bool = False) -> Work:
+        if tiled and self.dtype in DTYPES and not self.is_quantised:
+            return self.cast(self.name, "float32", self.device).in_format(self.name, self.dtype).count(tiled) or Work([])
+        args, kwargs = self.inputs()
+        with self.running():
+            return counting.count(self.module, *args, **kwargs)
+
+    def capture(self) -> Trace | None:
+        assert self.session
+        with self.running():
+            return self.session.capture(self, *self.inputs())
+
+    def outputs(self, trace: Trace | None = None) -> Arrays:
+        with self.running():
+            return named_outputs(trace.replay(self.args, self.kwargs) if trace else self(*self.inputs()))
+
+    def _record(self, recorder: Recorder) -> Recorder:
+        with self.running():
+            recorder.run(self.module, *self.inputs(), self.names)
+        return recorder
+
+    def discover(self) -> tuple[Arrays, dict[str, Origin]]:
+        recorder = self._record(Recorder())
+        return recorder.taps, recorder.origins
+
+    def taps(self, like: Reference, forced: Arrays | None = None) -> Arrays:
+        return self._record(Recorder(like.tapped[1], forced)).taps
+
+    def graph(self) -> Graph:
+        taps, origins = self.tapped
+        found = self._record(Recorder(origins, taps, torch_taps.Sources())).graph
+        return {tap: found.get(tap, []) for tap in taps}
+
+    def weights(self) -> dict[str, Weight]:
+        return torch_formats.weights(self.module)
+
+    def weight_values(self) -> Arrays:
+        state = self.module.state_dict()
+        return {plain_name(name): arrays.to_numpy(x).copy() for name, x in state.items() if torch.is_tensor(x)}
+
+    def named_inputs(self) -> dict[str, Any]:
+        with contextlib.suppress(TypeError, ValueError):  # TorchScript has no signature
+            given = inspect.signature(self.module.forward).bind(*self.args).arguments
+            if len(given) == len(self.args):
+                return dict(zip(given, self.args, strict=True)) | self.kwargs
+        return super().named_inputs()
+
+    def emulated(self, chosen: Formats, activations: str = "bf16") -> "TorchSide":
+        return Emulated(self, chosen, activations)
+
+    def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
+        packed = torch_formats.quantised(self.module)
+        if not packed:
+            return super().rounding(weights)
+        owners = {torch_taps.renamed(plain_name(path), self.names): dtype for path, dtype in packed.items()}
+        own = {torch_taps.renamed(plain_name(name), self.names) for name, _ in self.module.named_parameters()}
+        chosen = precision.uniform(weights, "bf16")
+        for name, weight in weights.items():
+            dtype = owners.get(plain_name(name).rpartition(".")[0])
+            if weight.is_matrix and (dtype or plain_name(name) not in own):
+                chosen[name] = precision.stand_in(dtype or self.dtype)
+        return chosen, COARSE_INT8 if torch_formats.has_quantised_activations(self.module) else "bf16"
+
+    def in_float32(self, reference: Reference) -> tuple[Reference, Side] | None:
+        if self.port is None or self.dtype == "float32" or self.is_quantised:
+            return None
+        try:
+            return self._widened(self.port, reference)
+        except WorkbenchError as error:
+            text = f"the port was not checked in float32, so a small fault may hide under the rounding: {error}"
+            self.notes.append(RunWarning("no_float32", text))
+            return None
+
+    def _widened(self, port: "TorchSide", reference: Reference) -> tuple[Reference, Side]:
+        """Where the port holds the reference's weights already rounded, the reference gets them so too."""
+        assert isinstance(reference, TorchSide)
+        wide = port.cast("port in float32", "float32", self.device)
+        with torch_formats.HalfWatch() as watch:
+            wide.try_out()
+        if watch.seen:
+            raise WorkbenchError("its own code casts to 16 bits")
+
+        originals = dict(reference.module.named_parameters()) | dict(reference.module.named_buffers())
+        full_names = {plain_name(name): name for name in originals}
+        chosen = {}
+        for path, x in [*port.module.named_parameters(), *port.module.named_buffers()]:
+            name = full_names.get(torch_taps.renamed(plain_name(path), self.names), "")
+            dtype = _rounding_of(x, originals[name]) if name else None
+            if dtype is None and (x.dtype in HALVES or (name and self.dtype not in DTYPES)):
+                raise WorkbenchError(f"its {path} is not the reference's, and may be rounded")
+            if dtype in HALVES.values():
+                chosen[name] = dtype
+        return reference.emulated(chosen, "float32") if chosen else reference, wide
+
+
+def _rounding_of(x: torch.Tensor, original: torch.Tensor) -> str | None:
+    """The format to which `original` must be rounded to give `x`."""
+    x = x.detach().to(original.device, original.dtype)
+    if torch.equal(x, original):
+        return "float32"
+    for half, name in HALVES.items():
+        if original.is_floating_point() and torch.equal(x, original.to(half).to(original.dtype)):
+            return name
+    return None
+
+
+class Emulated(TorchSide):
+    """It has an error and counted work, and no time. Its weights are rounded only once it is run."""
+
+    numerics = "emulated"
+
+    def __init__(self, exact: TorchSide, chosen: Formats, activations: str) -> None:
+        super().__init__(f"emulated {exact.name}", exact.dtype, exact.module, exact.args, exact.kwargs)
+        self._inherit(exact)
+        self.exact = exact
+        self.chosen = chosen
+        self.activations = activations
+
+    @functools.cached_property
+    def module(self) -> nn.Module:
+        return torch_formats.emulate(self.exact.module, self.chosen, self.activations)
+
+    def count(self, tiled: bool = False) -> Work:
+        return precision.recount(self.exact.count(), self.exact.weights(), self.chosen, self.activations, tiled)
+
+    def capture(self) -> None:
+        return None
+
+    def outputs(self, trace: Trace | None = None) -> Arrays:
+        with torch_taps.uncompiled():
+            return super().outputs()
+
+    def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
+        if self.port is None:
+            return self.chosen, self.activations
+        return super().rounding(weights)
