@@ -1,6 +1,6 @@
 import numpy as np
 
-from workbench import accuracy, arrays, display, plots, timing
+from workbench import accuracy, display, plots, timing
 from workbench.accuracy import Check
 from workbench.record import Row
 from workbench.roofline import Ceilings

@@ -28,6 +28,4 @@ def variants(run: Run[Params], given: TorchSide, port: Any, device: Any) -> tupl
     reference = given.cast("float32", "float32", device)
     if port is None:
         return reference, given.cast(dtype, dtype, device)
-    changed = TorchSide("port", "float32", port, given.args, given.kwargs)
-    changed.port = changed
-    return reference, changed.cast(f"port in {dtype}", dtype, device)
+    return reference, given.port_of(port).cast(f"port in {dtype}", dtype, device)

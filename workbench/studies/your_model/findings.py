@@ -74,19 +74,21 @@ def _time(record: Record, row: Row) -> str:
 
 
 def _speed(record: Record, row: Row, reference: Row, speed: Comparison | None) -> str:
-    where = " on the host's CPU" if record["device"]["kind"] == "tt" else ""
-    text = f"The {reference['dtype']} reference takes {wording.timed(reference)}{where}"
+    other = f"{reference['dtype']} reference"
+    if record["device"]["kind"] == "tt":
+        other += " on the host's CPU"
     if not row.get("median_ms"):
-        return f"{text}."
+        return f"The {other} takes {wording.timed(reference)}."
     if speed is None:
-        return f"{text}; the time limit left too few samples to say which is faster."
-    low, high = speed.ci
-    doubt = f"99% interval {low:.2f} to {high:.2f}, from {len(speed.a.samples_ms)} interleaved pairs"
+        return f"The {other} takes {wording.timed(reference)}; there was no time to find out which is faster."
+    interval = f"99% interval {speed.ci[0]:.3g} to {speed.ci[1]:.3g}"
+    times = f"{wording.ms(speed.b.median_ms or 0)} against {wording.ms(speed.a.median_ms or 0)}"
+    turns = f"over {len(speed.a.samples_ms)} pairs of replays, taken in turns, it takes {times}"
     if speed.verdict == "ambiguous":
-        return f"{text}. Their speeds cannot be told apart in this noise (the ratio of their times has a {doubt})."
+        return f"Its speed cannot be told from that of the {other}: {turns} (their ratio has a {interval})."
     if speed.verdict == "same":
-        return f"{text}. Their speeds are the same within 4% (the ratio of their times has a {doubt})."
-    return f"{text}. It is {speed.verdict} than the reference: it takes {speed.ratio:.2f} times as long ({doubt})."
+        return f"It is as fast as the {other}, within 4%: {turns} (their ratio has a {interval})."
+    return f"It is {speed.verdict} than the {other}: {turns}, or {speed.ratio:.3g} times as long ({interval})."
 
 
 def _error(record: Record, row: Row, reference: Row | None) -> str:
@@ -127,9 +129,13 @@ def _blame(bad: Row) -> str:
     if module == ROOT:
         module = "the model's own code"
     if bad.get("node"):
-        return f"The first bad node is {bad['node']}, in {module}." if module else f"The first bad node is {bad['node']}."
+        return (
+            f"The first bad node is {bad['node']}, in {module}." if module else f"The first bad node is {bad['node']}."
+        )
     text = f"The first bad module is {bad['tap']}"
-    if module and module != bad["tap"]:
+    if bad["tap"] == ROOT:
+        text = "The first bad tap is the output, which the model's own code computes"
+    elif module and module != bad["tap"]:
         text = f"The first bad tap is {bad['tap']}, which {module} computes"
     return f"{text}, judged in {bad['judged_in']}." if bad.get("judged_in") else f"{text}."
 

@@ -13,7 +13,16 @@ import numpy as np
 from workbench import arrays, dumps, files, formats
 from workbench.errors import RunWarning, WorkbenchError
 from workbench.session import Session
-from workbench.studies.your_model.sides import ROOT, Arrays, Origin, Reference, Side, named_outputs, output_name, root_taps
+from workbench.studies.your_model.sides import (
+    ROOT,
+    Arrays,
+    Origin,
+    Reference,
+    Side,
+    named_outputs,
+    output_name,
+    root_taps,
+)
 from workbench.trace import Trace
 from workbench.work import Work
 

@@ -129,10 +129,7 @@ def _port(job: Job, reference: Any, point: Point) -> Side:
         return side
     if not is_torch or job.session.framework != "torch":
         raise WorkbenchError(f"{p.port} gives a torch module, which needs framework=torch and a torch module as model")
-    port = _torch().TorchSide(p.port, "float32", made, reference.args, reference.kwargs)
-    port.session = job.session
-    port.names = p.tap_names or {}
-    port.port = port
+    port = reference.port_of(made, p.tap_names)
     own = port.as_given(job.session.torch_device)  # type: ignore[attr-defined]
     if own is None or (p.dtype and own.dtype in NATIVE["cpu"] and not own.is_quantised):
         return _torch_version(job, port, p.dtype or "bf16", "port in ")

@@ -33,7 +33,7 @@ def activations(model: Any) -> dict[str, Any]:
     live = {x.name for x in inputs(model)}
     outputs = {y.name for y in model.graph.output}
     tables = {tensor.name for tensor in model.graph.initializer if len(tensor.dims) == 2}
-    found = {}
+    found: dict[str, Any] = {}
     for node in model.graph.node:
         is_lookup = node.op_type == "Gather" and node.input[0] in tables
         if is_lookup or (node.op_type not in SHAPE_ONLY and live.intersection(reads(node))):

@@ -198,7 +198,7 @@ def _made_up(model: Any, point: Point) -> Arrays:
     lookups = [node for node in model.graph.node if node.op_type == "Gather" and node.input[0] in tables]
     rows = {node.input[1]: tables[node.input[0]] for node in lookups}
     used = set()
-    made = {}
+    made: Arrays = {}
     for x in onnx_graphs.inputs(model):
         shape = []
         for axis, dim in enumerate(x.type.tensor_type.shape.dim):

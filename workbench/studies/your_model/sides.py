@@ -114,6 +114,18 @@ class Reference(Side):
         """The same model, with each weight rounded to its chosen format. The arithmetic stays float32."""
         return self
 
+    def explaining(self, tested: Side) -> "Reference":
+        """Itself, emulated in the formats of `tested`: what a correct port in those formats would give."""
+        chosen, activations = tested.rounding(self.weights())
+        key = (*chosen.items(), activations)
+        if key not in self._emulations:
+            self._emulations[key] = self.emulated(chosen, activations)
+        return self._emulations[key]
+
+    @functools.cached_property
+    def _emulations(self) -> dict[object, "Reference"]:
+        return {}
+
     def in_format(self, name: str, dtype: str) -> "Reference":
         """The same model with every matrix in `dtype`, emulated."""
         side = self.emulated(precision.uniform(self.weights(), dtype), precision.activations_of(dtype))

@@ -1,13 +1,13 @@
-"""The notebook's other steps: the target's row, the speed against the reference, the sweep's cells, and files."""
+"""The notebook's other steps: the target's row, the speed against the reference, and the sweep's cells."""
 
 from collections.abc import Sequence
 
-from workbench import dumps, interleave
+from workbench import interleave
 from workbench.interleave import Comparison
 from workbench.record import Row
 from workbench.rows import make_row
 from workbench.studies.your_model.job import Job
-from workbench.studies.your_model.sides import Reference, Side
+from workbench.studies.your_model.sides import Side
 from workbench.timing import Timing
 from workbench.trace import Trace
 from workbench.work import Work
@@ -29,6 +29,9 @@ def target_row(job: Job, tested: Side, planned: Work) -> Row:
     needed = (planned.parameter_bytes or planned.total_bytes) + max(
         largest_op, planned.input_bytes + planned.output_bytes
     )
+    for warning in planned.warnings:
+        if warning.kind == "l1_overflow":
+            job.run.warn(warning)
     fits = None
     if job.target.memory_gb:
         fits = needed <= job.target.memory_gb * 1e9
@@ -75,15 +78,6 @@ def with_throughput(job: Job, cell: Row, row: Row) -> Row:
         if row.get(time):
             row[rate] = 1e3 * size / row[time]
     return row
-
-
-def save_taps(job: Job, reference: Reference, tested: Side) -> None:
-    """Write the tested side's taps, under the reference's names, to the file that `save_taps` names."""
-    path = job.run.params.save_taps
-    if path and tested.has_values:
-        dumps.save(path, tested.taps(reference))
-    elif path:
-        job.run.warn(f"{path} was not written, since the mock computes no values", "not_saved")
 
 
 def keep_notes(job: Job, *sides: Side) -> None:

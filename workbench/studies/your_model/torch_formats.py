@@ -1,11 +1,13 @@
 """Number formats on a torch module: emulating them, and telling which a quantised module has."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from workbench import arrays
@@ -128,6 +130,24 @@ def _inner_tensors(x: torch.Tensor) -> Iterator[torch.Tensor]:
         return
     for name in x.__tensor_flatten__()[0]:
         yield from _inner_tensors(getattr(x, name))
+
+
+@contextlib.contextmanager
+def rounded_scores(dtype: str) -> Iterator[None]:
+    """Attention as it is written by hand, with its scores in `dtype`. A fused kernel keeps them wider, and errs less."""
+    with attention.sdpa_kernel(attention.SDPBackend.MATH), _RoundedScores(dtype):
+        yield
+
+
+class _RoundedScores(TorchDispatchMode):
+    def __init__(self, dtype: str) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.overloadpacket.__name__ in ("_softmax", "_safe_softmax"):
+            args = (_rounded(self.dtype, args[0]), *args[1:])
+        return op(*args, **(kwargs or {}))
 
 
 class HalfWatch(TorchDispatchMode):

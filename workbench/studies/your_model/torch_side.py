@@ -65,6 +65,14 @@ class TorchSide(Reference):
         self.port = other.port
         self.names = other.names
 
+    def port_of(self, module: nn.Module, names: Mapping[str, str] | None = None) -> "TorchSide":
+        """The user's changed module as it was given, on this side's inputs. `cast` gives a version that can run."""
+        port = TorchSide("port", "float32", module, self.args, self.kwargs)
+        port.session = self.session
+        port.names = names or {}
+        port.port = port
+        return port
+
     def cast(self, name: str, dtype: str, device: Any) -> "TorchSide":
         """A copy on `device`, with its parameters and inputs in `dtype`."""
         if self.is_quantised:
@@ -124,7 +132,9 @@ class TorchSide(Reference):
 
     def count(self, tiled: bool = False) -> Work:
         if tiled and self.dtype in DTYPES and not self.is_quantised:
-            return self.cast(self.name, "float32", self.device).in_format(self.name, self.dtype).count(tiled) or Work([])
+            return self.cast(self.name, "float32", self.device).in_format(self.name, self.dtype).count(tiled) or Work(
+                []
+            )
         args, kwargs = self.inputs()
         with self.running():
             return counting.count(self.module, *args, **kwargs)
@@ -140,7 +150,7 @@ class TorchSide(Reference):
 
     def _record(self, recorder: Recorder) -> Recorder:
         with self.running():
-            recorder.run(self.module, *self.inputs(), self.names)
+            recorder.run(self.module, self, *self.inputs(), self.names)
         return recorder
 
     def discover(self) -> tuple[Arrays, dict[str, Origin]]:
@@ -212,7 +222,7 @@ class TorchSide(Reference):
             dtype = _rounding_of(x, originals[name]) if name else None
             if dtype is None and (x.dtype in HALVES or (name and self.dtype not in DTYPES)):
                 raise WorkbenchError(f"its {path} is not the reference's, and may be rounded")
-            if dtype in HALVES.values():
+            if dtype and dtype != "float32":
                 chosen[name] = dtype
         return reference.emulated(chosen, "float32") if chosen else reference, wide
 
@@ -250,9 +260,11 @@ class Emulated(TorchSide):
     def capture(self) -> None:
         return None
 
-    def outputs(self, trace: Trace | None = None) -> Arrays:
-        with torch_taps.uncompiled():
-            return super().outputs()
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        module = self.module
+        scores = self.activations if self.activations != COARSE_INT8 else "bf16"
+        with torch_taps.uncompiled(), torch_formats.rounded_scores(scores):
+            return module(*args, **kwargs)
 
     def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
         if self.port is None:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,10 @@ class Recorder:
         self._running: list[tuple[str, list[tuple[torch.Tensor, torch.Tensor, int]]]] = []
         self._versions = WeakIdKeyDictionary()  # of the tensors that have been tapped
 
-    def run(self, module: nn.Module, args: Any, kwargs: Any, names: Mapping[str, str]) -> None:
+    def run(
+        self, module: nn.Module, call: Callable[[Any, Any], Any], args: Any, kwargs: Any, names: Mapping[str, str]
+    ) -> None:
+        """`call(args, kwargs)` runs `module`. `names` gives the reference's name for any of its submodules."""
         with contextlib.ExitStack() as stack:
             for path, part in module.named_modules():
                 name = renamed(plain_name(path), names)
@@ -94,7 +97,7 @@ class Recorder:
             stack.enter_context(uncompiled())
             stack.enter_context(self.sources or contextlib.nullcontext())
             args, kwargs = self._before(ROOT, module, args, kwargs)
-            self._after(ROOT, module, args, module(*args, **kwargs))
+            self._after(ROOT, module, args, call(args, kwargs))
 
     def _before(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         caller = self._running[-1][0] if self._running else ROOT

@@ -39,7 +39,7 @@ def check_outputs(
     usual = tolerance or TOLERANCE.get(tested.dtype, accuracy.TOLERANCE)
     checks = {name: check_output(x, expected[name], usual) for name, x in pairs.items()}
     if tolerance is None and not all(checks.values()):
-        emulated = reference.emulated(*tested.rounding(reference.weights())).outputs() or {}
+        emulated = reference.explaining(tested).outputs() or {}
         for name in pairs.keys() & emulated.keys():
             explained = _explained(check_close(emulated[name], expected[name]))
             checks[name] = check_output(pairs[name], expected[name], min(max(usual, explained), MOST_TOLERANCE))
@@ -118,8 +118,8 @@ def _localise(reference: Reference, exact: Reference, tested: Side, unused: set[
         text = f"{tested.name} shares no inner tap with the reference, so a fault in it cannot be placed"
         tested.notes.append(RunWarning("no_taps", text))
         return []
-    chosen, activations = tested.rounding(reference.weights())
-    emulation = reference.emulated(chosen, activations)
+    _, activations = tested.rounding(reference.weights())
+    emulation = reference.explaining(tested)
     usable = {tap: x for tap, x in found.items() if tap in expected and _can_replace(x, expected[tap])}
     judged: dict[frozenset[str], list[Row]] = {}
 
@@ -165,4 +165,6 @@ def with_taps(check: Check | None, taps: Sequence[Row]) -> Check | None:
     bad = first_bad(taps)
     if bad is None or (check is not None and not check.passed):
         return check
-    return dataclasses.replace(Check(False) if check is None else check, passed=False, reason=f"{bad['tap']}: {bad['reason']}")
+    return dataclasses.replace(
+        Check(False) if check is None else check, passed=False, reason=f"{bad['tap']}: {bad['reason']}"
+    )
