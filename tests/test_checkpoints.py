@@ -10,7 +10,7 @@ import safetensors.numpy
 import yaml
 from gr00t_files import write_checkpoint
 from onnx import helper
-from support import defaults
+from support import defaults, papermill
 from test_pi05_model import GOLDEN, golden, openpi_tree
 from test_ptv3_model import FULL, WEIGHTS, constant, export
 
@@ -27,7 +27,7 @@ from workbench.models.ptv3 import package
 from workbench.models.sonic import standin
 from workbench.models.sonic import weights as sonic
 from workbench.onnx_batch import prepare
-from workbench.studies import denoise
+from workbench.studies import denoise, pi05_views, ptv3_taps
 
 RNG = np.random.default_rng(0)
 
@@ -260,3 +260,30 @@ def two_mode_encoder(monkeypatch):
 def test_sonic_has_as_many_modes_as_encoders(monkeypatch):
     assert sonic.count_modes(prepare.one_row(standin.encoder(standin.HIDDEN["tiny"][0]))[0]) == 3
     assert sonic.count_modes(prepare.one_row(two_mode_encoder(monkeypatch))[0]) == 2
+
+
+def test_the_pi05_study_runs_the_checkpoints_horizon(tmp_path):
+    folder = pi05_folder(tmp_path, {"chunk_size": 50, "num_inference_steps": 5})
+    run = wb.start_run(
+        "pi05_views", pi05_views.Params, defaults("pi05_views", out=tmp_path, checkpoint=folder, dry_run=True)
+    )
+    config = pi05_views.prepare(run).config
+    assert (config.horizon, config.steps, run.record["params"]["horizon"]) == (50, 5, 50)
+
+
+def test_the_ptv3_study_fills_the_checkpoints_voxels(tmp_path):
+    def voxels(folder):
+        values = defaults("ptv3_taps", out=tmp_path, checkpoint=folder, crop=4, device="cpu", threads=1)
+        return ptv3_taps.prepare(wb.start_run("ptv3_taps", ptv3_taps.Params, values)).frame.counts[0]
+
+    coarse = voxels(release(tmp_path, 512))
+    assert voxels(release(tmp_path, 1024, NUSCENES)) > 1.2 * coarse
+
+
+@pytest.mark.slow
+def test_the_sonic_study_with_two_modes(tmp_path, monkeypatch):
+    onnx.save(two_mode_encoder(monkeypatch), tmp_path / "model_encoder.onnx")
+    onnx.save(standin.decoder(standin.HIDDEN["tiny"][1]), tmp_path / "model_decoder.onnx")
+    quick = {"batch": 3, "repeats": 3, "max_batch": 4, "hz": 1, "device": "cpu"}
+    rows = papermill("sonic_scaling", tmp_path / "runs", checkpoint=tmp_path, **quick).ok["rows"]
+    assert {row["status"] for row in rows} == {"ok"}

@@ -79,7 +79,15 @@ def request(framework, precision, folder):
 @pytest.mark.parametrize("precision", ["fp4", "fp8", "bf16"])
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_thor(package, tmp_path, framework, precision):
-    port, calls = flash_rt.FlashRT(request(framework, precision, tmp_path), [1, 2]), package.calls
+    (tmp_path / "params").mkdir()
+    asked = request(framework, precision, tmp_path / "params" if framework == "jax" else tmp_path)
+    if (framework, precision) == ("jax", "bf16"):
+        with pytest.raises(NotImplementedError, match="always quantises"):
+            flash_rt.FlashRT(asked, [1, 2])
+        return
+    port, calls = flash_rt.FlashRT(asked, [1, 2]), package.calls
+    assert calls["__init__"].get("weight_cache") is (False if framework == "jax" else None)
+    assert "repeats the last token" in port.facts["warnings"][0]  # its prompt has three
     cache = package.calibrator.CACHE_DIR
     assert not any(cache.iterdir()) and not cache.is_relative_to(Path.home() / ".flash_rt")
     assert calls["__init__"]["checkpoint_dir"] == str(tmp_path) and calls["set_prompt"]["prompt_text"] == [2, 5, 108]

@@ -15,6 +15,7 @@ from workbench.run import Run
 from workbench.session import Session
 from workbench.studies.conv_slices import shapes
 from workbench.studies.conv_slices.shapes import Shape
+from workbench.targets import Target
 from workbench.trace import Trace
 
 
@@ -28,7 +29,7 @@ class Params(parameters.Params):
     fid: Annotated[str, one_of(*roofline.FIDELITY_PASSES)]
     shapes: ExistingPath | None
     size: Annotated[str, one_of("full", "tiny")]
-    target: Annotated[str, pydantic.StringConstraints(to_lower=True)]
+    target: Target
     calls: pydantic.PositiveInt | None
     replays: pydantic.PositiveInt
     timeout_s: pydantic.PositiveFloat

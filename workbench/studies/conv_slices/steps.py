@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench import arrays, formats, session
 from workbench.accuracy import Check, check_close
-from workbench.errors import Rejected, RunWarning, WorkbenchError, WrongReplay
+from workbench.errors import Rejected, RunWarning, WorkbenchError, WrongReplay, one_line
 from workbench.record import Row
 from workbench.run import Run
 from workbench.studies.conv_slices import shapes
@@ -31,19 +31,16 @@ def count(job: Job, name: str, config: str) -> Work:
     shape = job.shapes[name]
     settings = job.settings[config]
     dtype = settings.get("precision", "bf16") if isinstance(settings, dict) and not job.params.port else "bf16"
-    weight_bytes = formats.nbytes(shape.weight_shape, "bf16")
-    output_bytes = formats.nbytes((shape.out_rows, shape.cout), "float32")
-    input_bytes = shape.nbytes - weight_bytes - output_bytes
     conv = OpCost(
         op="convolution",
         dtype=dtype,
         flops=shape.flops,
-        weights={name: weight_bytes},
-        activation_bytes=input_bytes + output_bytes,
+        weights={name: shape.weight_bytes},
+        activation_bytes=shape.input_bytes + shape.output_bytes,
         name=name,
         fidelity=job.params.fid if job.device.kind == "tt" else None,
     )
-    return Work([conv], input_bytes, output_bytes)
+    return Work([conv], shape.input_bytes, shape.output_bytes)
 
 
 class Case:
@@ -183,6 +180,18 @@ def without_baseline(job: Job, rows: list[Row]) -> list[str]:
     return [name for name, shape in job.shapes.items() if (name, shape.dims) in failed]
 
 
+def line(job: Job, row: Row) -> str:
+    """One configuration, for the terminal."""
+    start = f"{row['shape']} {job.shapes[row['shape']].dims}  {row['config']:<8}"
+    if row["status"] != "ok":
+        return f"{start}  {row['status'].upper()}  {one_line(row.get('reason') or '', 160)}"
+    time = f"{row['us']:9.1f} us" if row.get("us") else "not timed"
+    if row.get("identical") is None:
+        return f"{start}  {time}"
+    agreement = "IDENTICAL" if row["identical"] else f"DIFF max {row['rel_max_diff']:.2e}"
+    return f"{start}  {time}  {agreement}"
+
+
 def sweep(run: Run[Params], job: Job, measure: Measure) -> list[Row]:
     """`wb.run_sweep` over every shape and configuration, with a `Bench` in each worker."""
     earlier = resumed_rows(run)
@@ -196,7 +205,7 @@ def sweep(run: Run[Params], job: Job, measure: Measure) -> list[Row]:
         def setup() -> Callable[[Row], Row]:
             return functools.partial(Bench(job, marks).row, measure)
 
-        rows = run_sweep(run, job.cells(), setup, timeout_s=job.params.timeout_s)
+        rows = run_sweep(run, job.cells(), setup, timeout_s=job.params.timeout_s, line=functools.partial(line, job))
     for name in without_baseline(job, rows):
         run.warn(f"{name}: the baseline {job.baseline} gave no result, so nothing was compared with it", "reference")
     return run.add_rows(row | {name: row.get(name) for name in EVERY_ROW_HAS} for row in rows)

@@ -10,6 +10,7 @@ from workbench.precision.policy import Policy as Policy
 from workbench.precision.policy import PolicyName
 from workbench.precision.policy import policy_files as policy_files
 from workbench.precision.policy import read_policy as read_policy
+from workbench.targets import Target
 
 
 def _version(value: Any) -> str:
@@ -40,7 +41,7 @@ class Params(parameters.Params):
     warmup: pydantic.NonNegativeInt | None
     reps: pydantic.PositiveInt | None
     dry_run: bool
-    target: Annotated[str, pydantic.StringConstraints(to_lower=True)]
+    target: Target
     tables: ExistingPath | None
     tune: bool
     trace_region_mb: Annotated[int, pydantic.Field(ge=0, le=4096)]

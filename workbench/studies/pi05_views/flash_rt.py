@@ -50,6 +50,10 @@ def frontend(request: Request, arch: str) -> tuple[Any, dict[str, Any]]:
         raise NotImplementedError("FlashRT takes token ids only on Thor: give prompt as text, with tokenizer")
     if arch == "rtx_sm87" and (request.framework, request.precision) != ("torch", "bf16"):
         raise NotImplementedError("on a Jetson Orin FlashRT has no FP8, NVFP4 or JAX frontend")
+    if (arch, request.framework) == ("thor", "jax"):
+        if request.precision == "bf16":
+            raise NotImplementedError("on Thor, FlashRT's JAX frontend always quantises its weights to FP8")
+        options["weight_cache"] = False  # or it writes every weight to ~/.flash_rt, and reads them there next time
     if request.precision != "fp4":
         found = _module("hardware").resolve_pipeline_class("pi05", request.framework, arch)
         return found, options | {"use_fp8": request.precision == "fp8"}
@@ -78,9 +82,17 @@ class FlashRT:
         found, options = frontend(request, self.arch)
         assert request.checkpoint
         folder = request.checkpoint if request.checkpoint.is_dir() else request.checkpoint.parent
+        if folder.name == "params":  # FlashRT looks for the robot's statistics beside it
+            folder = folder.parent
         self.pipe = found(str(folder), **options)
         self.pipe.set_prompt(request.tokens if self.arch == "thor" else clean_prompt(request.prompt or ""))
         self.facts: dict[str, Any] = {"flash_rt_class": found.__name__, "warnings": []}
+        if self.arch == "thor" and len(request.tokens) % 2:
+            text = (
+                "on Thor, FlashRT repeats the last token of a prompt of odd length, and the reference does not: "
+                "that is part of its error"
+            )
+            self.facts["warnings"].append(RunWarning("fallback", text))
         if self.arch == "thor" and request.precision == "bf16":
             self.facts["warnings"].append(
                 RunWarning("fallback", "without FP8, FlashRT on Thor computes in fp16, not bf16")

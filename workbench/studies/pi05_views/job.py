@@ -10,7 +10,7 @@ from workbench import hardware, roofline
 from workbench.errors import WorkbenchError
 from workbench.models.pi05 import inputs
 from workbench.models.pi05.checkpoint import Safetensors
-from workbench.models.pi05.config import SIZES, Config, shapes
+from workbench.models.pi05.config import EXPERT, SIZES, Config, shapes
 from workbench.models.pi05.layout import Layout
 from workbench.models.pi05.orbax import Orbax
 from workbench.models.pi05.weights import Synthetic, Weights
@@ -88,7 +88,7 @@ class Job:
 
     def true_size(self) -> list[Row]:
         """Each view count and precision at true size on the target, whatever size this run has."""
-        full = Synthetic(dataclasses.replace(SIZES["full"], horizon=self.params.horizon))
+        full = Synthetic(dataclasses.replace(SIZES["full"], horizon=self.config.horizon, steps=self.config.steps))
         return floors.table(full, self.tokens, self.params.views, ("bf16", "fp8", "fp4"), self.target)
 
 
@@ -113,7 +113,12 @@ def prepare(run: Run[Params]) -> Job:
     if size in SIZES:
         run.record["params"]["size"] = size  # auto means another model on each kind of device
     config = weights["torch"].config
+    run.record["params"]["horizon"] = config.horizon
+    if p.port == FLASH_RT and not p.dry_run and (config.horizon, config.steps) != (10, 10):
+        raise WorkbenchError(f"port=flash_rt runs a horizon of 10 in 10 steps, not {config.horizon} in {config.steps}")
     reference = inputs.read_reference(p.reference, config) if p.reference else None
+    for warning in reference.warnings if reference else ():
+        run.warn(warning)
     tokens, text = _prompt(run, config, reference)
     observations = {
         n: inputs.read_observations(p.observations, n, config.image, p.calibration_samples)
@@ -138,24 +143,30 @@ def _check_flash_rt(p: Params) -> None:
         raise WorkbenchError("port=flash_rt needs the flash_rt package, with its kernels built from its repository")
     if not (p.checkpoint or p.jax_checkpoint):
         raise WorkbenchError("port=flash_rt loads real weights: give checkpoint or jax_checkpoint")
-    if p.horizon != 10:
-        raise WorkbenchError(f"port=flash_rt runs a horizon of 10, not {p.horizon}")
 
 
 def _weights(run: Run[Params], device: hardware.Device | None) -> tuple[str, dict[str, Weights]]:
     """A checkpoint sets the dimensions. Where only one is given, it serves both frameworks."""
     p = run.params
     found: list[Safetensors | Orbax] = []
-    found += [Safetensors(p.checkpoint, p.horizon)] if p.checkpoint else []
-    found += [Orbax(p.jax_checkpoint, p.horizon)] if p.jax_checkpoint else []
+    if p.checkpoint:
+        found.append(Safetensors(p.checkpoint, p.horizon))
+    if p.jax_checkpoint and found:  # Orbax stores neither, so they are those of the other checkpoint
+        found.append(Orbax(p.jax_checkpoint, found[0].config.horizon, found[0].config.steps))
+    elif p.jax_checkpoint:
+        found.append(Orbax(p.jax_checkpoint, p.horizon))
     if not found:
         size = p.size if p.size != "auto" else "reduced" if device and device.kind == "cpu" else "full"
-        weights = Synthetic(dataclasses.replace(SIZES[size], horizon=p.horizon), p.seed)
+        weights = Synthetic(dataclasses.replace(SIZES[size], horizon=p.horizon or SIZES[size].horizon), p.seed)
         return size, {"torch": weights, "jax": weights}
     if len(found) == 2:
         _check_same(*found)
     run.use_checkpoint(found[0].path, [part for source in found for part in source.parts])
-    true_size = found[0].config == dataclasses.replace(SIZES["full"], horizon=p.horizon)
+    for source in found:
+        for warning in source.warnings:
+            run.warn(warning)
+    config = found[0].config
+    true_size = config == dataclasses.replace(SIZES["full"], horizon=config.horizon, steps=config.steps)
     size = "full" if true_size else "checkpoint"
     if p.size not in ("auto", size):
         run.warn(f"size={p.size} was not used: the dimensions are those of {found[0].path}", "parameter")
@@ -168,7 +179,8 @@ def _check_same(first: Safetensors | Orbax, second: Safetensors | Orbax) -> None
     for key in ours | theirs:
         if ours.get(key) != theirs.get(key):
             raise WorkbenchError(f"{both} are different models: {key} is {ours.get(key)} and {theirs.get(key)}")
-    for key in ("action_out_proj.weight", "action_in_proj.weight", "time_mlp_out.weight"):
+    adapted = f"{EXPERT}layers.0.self_attn.q_proj.weight"  # where a LoRA fine-tune differs from its base
+    for key in (adapted, "action_out_proj.weight", "action_in_proj.weight", "time_mlp_out.weight"):
         if not np.allclose(first.read(key), second.read(key), rtol=2**-7, atol=1e-6):  # one may be in bf16
             raise WorkbenchError(f"{both} are different models: the values of {key} differ")
 

@@ -52,7 +52,7 @@ class Params(parameters.Params):
     reference: ExistingPath | None
     prompt: Annotated[list[int] | str | None, checked(_prompt)]
     tokenizer: ExistingPath | None
-    horizon: int = pydantic.Field(ge=1, le=256)
+    horizon: Annotated[int, pydantic.Field(ge=1, le=256)] | None
     calibration_samples: int = pydantic.Field(ge=1, le=MAX_OBSERVATIONS)
     percentile: float = pydantic.Field(ge=0, le=100)
     awq: bool

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import entr
 
-from workbench import display, files, localise, record, wording
+from workbench import display, files, localise, record, terminal, wording
 from workbench.models.ptv3.network import TOP_K
 from workbench.run import Run
 from workbench.studies.ptv3_taps.params import Params
@@ -52,6 +52,13 @@ def query_head(comparison: Comparison) -> display.Table | None:
     return display.table(rows, "variant", "tap", "pcc", "max_abs", "rel_l2") if rows else None
 
 
+def worst_taps(taps: dict[str, dict[str, Any]]) -> list[str]:
+    """The eight lowest PCCs, for the terminal."""
+    pccs = {tap: metrics["pcc"] for tap, metrics in taps.items() if metrics["pcc"] is not None}
+    lowest = sorted(pccs, key=pccs.__getitem__)[:8]
+    return [f"taps with the lowest PCC, of {len(pccs)}:", *(f"  {tap:<28} pcc {pccs[tap]:.6f}" for tap in lowest)]
+
+
 def write_json(run: Run[Params], comparison: Comparison) -> Path:
     """bringup.json in the run's folder, and a copy where `json` says."""
     run.require_open()
@@ -71,6 +78,7 @@ def write_json(run: Run[Params], comparison: Comparison) -> Path:
         if variant in comparison.outputs.variants:
             checks = comparison.against_reference(variant).items()
             report[section] = {tap.replace("det.query_heatmap", "query_heatmap"): check.row() for tap, check in checks}
+    terminal.show(*worst_taps(report["taps"]))
     text = json.dumps(record.plain(report), indent=1) + "\n"
     for path in filter(None, (run.folder / "bringup.json", p.json)):
         files.write_atomic(path, text)

@@ -28,14 +28,18 @@ def prepare(run: Run[Params]) -> Setup:
     if p.qhead and not p.det:
         run.warn("qhead does nothing without det", "parameter")
     config = SIZES[p.size]
+    if p.checkpoint:  # first, since its range and voxel decide the frame's tables
+        found = checkpoint.read(p.checkpoint, config, p.det)
+        config = found.config
+        values = found.values
+        run.use_checkpoint(p.checkpoint, checkpoint.parts(p.checkpoint, p.det))
+        for warning in found.warnings:
+            run.warn(warning)
+    else:
+        values = weights.synthetic(config, p.det)
     frame = tables.prepare(_cropped(p, config), config, p.mode)
     run.work["frame"] = p.frame if p.frame == "sample" else files.fingerprint([Path(p.frame)])  # paths differ by host
     run.save()
-    if p.checkpoint:
-        config, values = checkpoint.load(p.checkpoint, config, p.det)
-        run.use_checkpoint(p.checkpoint, checkpoint.parts(p.checkpoint, p.det))
-    else:
-        values = weights.synthetic(config, p.det)
     caps = tables.capacities(frame.counts, config, p.margin)
     needed = BYTES_PER_WEIGHT * weights.parameter_count(values) + BYTES_PER_VALUE * int(
         np.dot(caps, config.enc_channels)

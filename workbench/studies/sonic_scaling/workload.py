@@ -16,6 +16,7 @@ from workbench.devices import ort_files
 from workbench.errors import WorkbenchError
 from workbench.models.sonic import standin
 from workbench.models.sonic.network import LEVELS
+from workbench.models.sonic.weights import count_modes
 from workbench.onnx_batch import check, convert, cost, graphs, prepare, rows
 from workbench.onnx_batch.graphs import Runner
 from workbench.record import Row
@@ -137,12 +138,13 @@ class Workload:
 @dataclasses.dataclass
 class Sonic(Workload):
     decoder: Runner
+    modes: int = 3
 
     def timed_inputs(self, batch: int) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
         drawn = (rng.standard_normal((min(batch, TIMED_ROWS), x.shape[1]), np.float32) for x in self.pool)
         observation, state = (_tile(x, 0, batch) for x in drawn)
-        observation[:, 0] = TELEOP
+        observation[:, 0] = min(TELEOP, self.modes - 1)
         return [observation, state]
 
     def check(self, outputs: Any, batch: int, dtype: str) -> Row:
@@ -218,7 +220,8 @@ def _sonic(run: Run[Params], encoder: Graph, decoder: Graph) -> Sonic:
     observation, state = (
         rng.standard_normal((CHECK_ROWS, g.inputs[0].shape[1]), np.float32) for g in (encoder, decoder)
     )
-    observation[:, 0] = np.arange(CHECK_ROWS) % 3
+    modes = count_modes(encoder.traced)
+    observation[:, 0] = np.arange(CHECK_ROWS) % modes
     for part in (encoder, decoder):
         if part.batched.stem.endswith("_batch"):  # the user's own: each row's check judges it
             part.how = f"your {part.batched.name}"
@@ -232,7 +235,7 @@ def _sonic(run: Run[Params], encoder: Graph, decoder: Graph) -> Sonic:
     p = run.params
     name = f"SONIC ({p.checkpoint.name})" if p.checkpoint else f"the SONIC v1.1 stand-in ({p.size} size)"
     policy = Policy(name, True, (encoder.batched, decoder.batched))
-    return Sonic(policy, [encoder, decoder], [observation, state], [tokens, actions], decode)
+    return Sonic(policy, [encoder, decoder], [observation, state], [tokens, actions], decode, modes)
 
 
 def _one(runner: Runner, part: Graph, row: np.ndarray) -> np.ndarray:
