@@ -33,9 +33,15 @@ class Kept:
         return self.norms is not None
 
 
-def take(outputs: object) -> dict[str, Kept]:
-    """The tensors and numbers of a tree, by path."""
-    found = {}
+class Outputs(dict[str, Kept]):
+    """A tree's tensors by path. As a row's `outputs`, they travel from a worker to the run that keeps them."""
+
+
+def take(outputs: object) -> Outputs:
+    """The tensors and numbers of a tree."""
+    if isinstance(outputs, Outputs):
+        return outputs
+    found = Outputs()
     for path, leaf in arrays.leaves(outputs).items():
         if arrays.is_tensor(leaf) or isinstance(leaf, int | float):
             values = arrays.to_numpy(leaf)

@@ -16,7 +16,7 @@ from typing import Any
 
 import pydantic
 
-from workbench import arrays, files, ports
+from workbench import arrays, files, kept, ports
 from workbench.errors import RunWarning, WorkbenchError, one_line
 
 SCHEMA = "workbench-run/1"
@@ -67,7 +67,7 @@ def plain(value: Any) -> Any:
     """`value` as strict JSON holds it: NaN and infinity become null."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, str | int | kept.Outputs):  # a run moves outputs from a row to a file
         return value
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}

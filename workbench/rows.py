@@ -1,6 +1,6 @@
 """The one way from a timing, a work and a check to a row, and the rules that every row keeps."""
 
-from workbench import roofline, session
+from workbench import kept, roofline, session
 from workbench.accuracy import Check
 from workbench.errors import RunWarning, WorkbenchError
 from workbench.hardware import Device
@@ -22,12 +22,13 @@ def make_row(
     *,
     ceilings: Ceilings | str | None = None,
     numerics: str = "native",
+    keep: object = None,
     **fields: object,
 ) -> Row:
     """A row from whichever of the three there are, with `fields` added. `Run.add_measurement` stores one.
 
     The floor is at `ceilings`, or a card's name; by default at those measured on the device that was timed. The
-    time is divided by it only if it is that device's.
+    time is divided by it only if it is that device's. `keep` is the outputs, which the run keeps under the row's label.
     """
     if numerics not in NUMERICS:
         raise WorkbenchError(f"numerics is {numerics!r}, and must be native or emulated")
@@ -69,6 +70,8 @@ def make_row(
     assert isinstance(own_warnings, list)
     row |= {name: value for name, value in fields.items() if name != "status"}
     row["warnings"] = [*warnings, *own_warnings]
+    if keep is not None:
+        row["outputs"] = kept.take(keep)
     return without_false_times(row, timing.device)
 
 

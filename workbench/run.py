@@ -124,13 +124,15 @@ class Run(Generic[P]):
         *,
         ceilings: Ceilings | str | None = None,
         numerics: str = "native",
+        keep: object = None,
         **fields: object,
     ) -> Row:
         """Add the row that `make_row` gives."""
         self.require_open()
         if timing and timing.taken_at and timing.taken_at < self._began and kernel.interactive():
             raise WorkbenchError("this timing is older than the run: run the cell that calls wb.time_replays again")
-        return self.add_row(**rows.make_row(timing, work, check, ceilings=ceilings, numerics=numerics, **fields))
+        row = rows.make_row(timing, work, check, ceilings=ceilings, numerics=numerics, keep=keep, **fields)
+        return self.add_row(**row)
 
     def add_row(self, **fields: Any) -> Row:
         """Add a row, in place of an earlier one with the same key. Its `warnings` move to the run's."""
@@ -152,6 +154,8 @@ class Run(Generic[P]):
         self._labels.add(label)
         for warning in row.pop("warnings", None) or ():
             self._keep(RunWarning(RunWarning.kind_of(warning), f"{label}: {warning}" if label else warning, label))
+        if isinstance(row.get("outputs"), kept.Outputs):
+            self.keep_outputs(label or "outputs", row.pop("outputs"))
         self.rows.append(row)
         return row
 
@@ -188,7 +192,7 @@ class Run(Generic[P]):
             return
         tensors = kept.take(outputs)
         if not tensors:
-            self.warn(f"{label}: no output was kept, since a {type(outputs).__name__} holds no tensor", "not_kept")
+            self.warn(f"{label}: no output was kept, since the outputs hold no tensor", "not_kept")
             return
         self.record.setdefault("outputs", {})[str(label)] = kept.save(self.folder, str(label), tensors)
         self.save()
@@ -197,6 +201,7 @@ class Run(Generic[P]):
         """The rows as a DataFrame: the columns named, or all but the samples."""
         from workbench import display
 
+        display.refuse_misspelt(columns, self.rows)
         frame = display.table(self.rows, *columns)
         frame.attrs["row_key"] = self.params.row_key
         return frame

@@ -92,6 +92,13 @@ def against_floors(model: str, work_of: Callable[[Latency], Work | None]) -> dis
     return display.Table(frame)
 
 
+def table(model: str, work_of: Callable[[Latency], Work | None]) -> display.Table:
+    """`against_floors` for a report, with the answer's columns first."""
+    frame = against_floors(model, work_of).rename(columns={"ms": "published_ms"})
+    answer = ["device", "backend", "views", "published_ms", "x_floor", "floor_ms"]
+    return display.table(frame, *answer, "scope", "kind", "no_floor", "source")
+
+
 def _floor(row: Latency, work_of: Callable[[Latency], Work | None]) -> roofline.Floor | str:
     """Or why there is none."""
     if row.card is None:

@@ -3,10 +3,10 @@ from workbench.compat.denoise.measure import Bench
 from workbench.compat.denoise.streams import Streams
 from workbench.record import Row
 from workbench.roofline import Ceilings
+from workbench.studies import published, published_work
 from workbench.studies.denoise import plots as own
 from workbench.studies.denoise.job import Job
 from workbench.studies.denoise.plots import estimate as estimate
-from workbench.studies.denoise.plots import published_figures as published_figures
 from workbench.timing import Timing
 
 
@@ -49,3 +49,7 @@ def roofline_plot(job: Job, planned: Streams, bench: Bench | None, ms: float | N
 
 def accuracy(job: Job, policies: list[Row], device_row: Row, weights: str) -> plots.Plot | None:
     return own.accuracy(job, display.table([*policies, device_row]), wording.weights({"weights": weights}))
+
+
+def published_figures(job: Job) -> display.Table:
+    return published.table(f"gr00t-{job.config.version}", published_work.gr00t)

@@ -125,7 +125,10 @@ class Bench:
         if config == self.job.baseline:
             case.baseline = y
         tolerance = 0.1 if self.job.params.fid == "LoFi" else 0.03
-        return check_close(y, case.reference, tolerance), against_baseline(y, case.baseline)
+        fields = against_baseline(y, case.baseline)
+        if config == self.job.baseline:  # the other configurations are compared with it
+            fields["keep"] = y
+        return check_close(y, case.reference, tolerance), fields
 
     def row(self, measure: "Measure", cell: Row) -> Row:
         name = cell["shape"]

@@ -6,7 +6,6 @@ import pandas as pd
 
 from workbench import display, plots
 from workbench.roofline import Ceilings
-from workbench.studies import published
 from workbench.studies.denoise import findings
 from workbench.studies.denoise.job import Job
 from workbench.studies.denoise.legacy import REFERENCE_GBS
@@ -93,10 +92,3 @@ def accuracy(job: Job, rows: pd.DataFrame, weights: str) -> plots.Plot | None:
         plots.log_scale(ax, "y")
     fig.legend(loc="outside lower center", ncols=min(len(rows), 4))
     return fig
-
-
-def published_figures(job: Job) -> display.Table:
-    frame = published.latencies(f"gr00t-{job.config.version}")
-    frame["published ms"] = [f"{backend} {ms:g}" for backend, ms in zip(frame.backend, frame.ms, strict=True)]
-    listed = frame.groupby(["device", "scope", "kind", "source"], sort=False)["published ms"].agg("; ".join)
-    return display.table(listed.reset_index(), "device", "scope", "published ms", "kind", "source")

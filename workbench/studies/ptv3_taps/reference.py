@@ -37,7 +37,7 @@ def prepare(run: Run[Params]) -> Setup:
             run.warn(warning)
     else:
         values = weights.synthetic(config, p.det)
-    frame = tables.prepare(_cropped(p, config), config, p.mode)
+    frame = tables.prepare(_cropped(_cloud(run), p, config), config, p.mode)
     run.work["frame"] = p.frame if p.frame == "sample" else files.fingerprint([Path(p.frame)])  # paths differ by host
     run.save()
     caps = tables.capacities(frame.counts, config, p.margin)
@@ -49,8 +49,16 @@ def prepare(run: Run[Params]) -> Setup:
     return Setup(config, values, frame, caps, p.det, p.dtype, p.device, run.open_session)
 
 
-def _cropped(p: Params, config: Config) -> np.ndarray:
-    cloud = street.scan() if p.frame == "sample" else points.read_points(p.frame, p.stride)
+def _cloud(run: Run[Params]) -> np.ndarray:
+    if run.params.frame == "sample":
+        return street.scan()
+    cloud, doubts = points.read(run.params.frame, run.params.stride)
+    for doubt in doubts:
+        run.warn(doubt)
+    return cloud
+
+
+def _cropped(cloud: np.ndarray, p: Params, config: Config) -> np.ndarray:
     kept = cloud[(np.abs(cloud[:, :2]) < p.crop).all(axis=1)] if p.crop else cloud
     if tables.in_range(kept, config).any():
         return kept

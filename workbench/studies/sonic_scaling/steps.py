@@ -87,13 +87,14 @@ class Bench:
     def check(self, trace: Trace, batch: int) -> tuple[Check | None, Row]:
         """On other inputs than the capture's, so that a stale replay fails too; then the timed ones are put back.
 
-        Also gives the share of tokens that flip, as a field. The mock computes only zeros, and is not checked.
+        Also gives fields for the row: the share of tokens that flip, and the outputs to keep. The mock computes only
+        zeros, and is not checked.
         """
         if self.engine.session.device.mode == "mock":
             return None, {}
         outputs = trace.replay(*self.workload.mixed_inputs(batch))
         trace.load(self.workload.timed_inputs(batch))
-        found = self.workload.check(outputs, batch, self.labels["dtype"])
+        found = self.workload.check(outputs, batch, self.labels["dtype"]) | {"keep": outputs}
         passed = found.pop("status", "ok") == "ok"
         figures = {name: found.pop(name, None) for name in Check(True).row()}
         return Check(passed, found.pop("reason", ""), **figures), found
