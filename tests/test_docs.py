@@ -1,12 +1,16 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import operator
+import os
 import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from support import ROOT, Result, examples, needs_ttnn
+from support import BIN, ROOT, Result, examples, needs_ttnn
+
+import workbench as wb
 
 
 def write_policy(path):
@@ -16,9 +20,11 @@ def write_policy(path):
     onnx.save(onnx.parser.parse_model(text), path)
 
 
-@pytest.mark.parametrize("code", examples("extending"), ids=lambda code: re.search(r'start_run\("(\w+)', code)[1])
+@pytest.mark.parametrize(
+    "code", examples("measuring") + examples("extending"), ids=lambda code: re.search(r'start_run\("(\w+)', code)[1]
+)
 @pytest.mark.slow
-def test_extending(tmp_path, code):
+def test_scripts(tmp_path, code):
     if "ttnn" in code:
         needs_ttnn()
     write_policy(tmp_path / "policy.onnx")
@@ -29,6 +35,35 @@ def test_extending(tmp_path, code):
     assert result.record["finding"] in result.report
     for row in result.record["rows"]:
         assert row["median_ms"] == (None if "tt-mock" in code else pytest.approx(np.median(row["samples_ms"])))
+
+
+@pytest.mark.slow
+def test_the_tutorial(tmp_path):
+    (tmp_path / "mine.py").write_text(examples("tutorial")[0])
+    lines = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)).splitlines()
+    env = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    for line in lines:
+        done = subprocess.run(line, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True)
+        promised = line.partition("# fails: ")[2]
+        assert done.returncode == bool(promised), (line, done.stderr)
+        assert promised in done.stdout + done.stderr, line
+    assert "the gate fails: the outputs" in done.stderr
+    searched, applied = (Result(0, "", "", tmp_path / out).record for out in ("search", "outputs"))
+    assert searched["summary"]["search"]["held_out_error"] < 0.025
+    assert 0.002 < applied["summary"]["rel_l2"] < 0.025
+
+
+def test_the_reference_has_every_public_name_and_no_other():
+    page = (ROOT / "docs/reference.md").read_text()
+    assert {name for name in wb.__all__ if f"`wb.{name}" not in page} == set()
+    for path in re.findall(r"`wb\.([\w.]+)", page):
+        operator.attrgetter(path)(wb)
+
+
+def test_every_kind_of_warning_is_listed():
+    source = "".join(path.read_text() for path in ROOT.glob("workbench/**/*.py"))
+    page = (ROOT / "docs/records.md").read_text()
+    assert {kind for kind in re.findall(r'RunWarning\(\s*"(\w+)"', source) if f"`{kind}`" not in page} == set()
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.stem)

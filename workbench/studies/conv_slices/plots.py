@@ -76,10 +76,12 @@ def refusals(rows: list[Row]) -> display.Table | display.Note:
 def winner_table(winners: list[Row]) -> display.Table | display.Note:
     if not winners:
         return display.Note("Nothing was timed, so there are no winners.")
-    rows = [
-        w | {"99% interval": f"{w['speedup_low']:.2f}–{w['speedup_high']:.2f}" if "speedup" in w else None}
-        for w in winners
-    ]
+    rows = [dict(winner) for winner in winners]
+    for row in rows:
+        if "speedup" in row:
+            row["99% interval"] = f"{row['speedup_low']:.2f}–{row['speedup_high']:.2f}"
+        if row["verdict"] == "served":
+            row["verdict"] = "already in use"
     return display.table(
         rows, "shape", "kind", "fastest", "against", "speedup", "99% interval", "verdict", "us", "saved_us"
     )

@@ -63,7 +63,7 @@ def estimate(job: Job, resolved: Resolved | None) -> display.Note:
     e = resolved.estimate(job.config.version)
     return display.Note(
         f"Of the {e['n_matmuls']} matmuls in a step, {e['n_probes']} are probes that no card has timed; the others "
-        f"sum to {e['matmul_table_us_per_step']:g} µs. The original port's plan estimates {e['plan_3_5_step_ms']} ms "
+        f"sum to {e['matmul_table_us_per_step']:g} µs. gr00t-tt's plan estimates {e['plan_3_5_step_ms']} ms "
         "a step at true size on a p150, which is not a measurement."
     )
 
