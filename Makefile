@@ -3,8 +3,11 @@ CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 PYTHON ?= $(shell for p in python3.12 python3; do $$p -c '' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 READY := .venv/.ready
+# JAX for CUDA needs numpy 2 and ttnn needs numpy 1, so a host gets one of them. With both kinds of card, ttnn.
+EXTRA ?= $(shell [ ! -e /dev/tenstorrent ] && nvidia-smi -L >/dev/null 2>&1 && echo all-cuda || echo all)
+export WORKBENCH_STUB_ENV ?= $(CURDIR)/.venv-stub
 
-.PHONY: run test quick lint lab env
+.PHONY: run test quick lint lab env stub
 
 run: $(READY)
 	$(BIN)/papermill notebooks/denoise.ipynb -p version n16 $(ARGS)
@@ -29,7 +32,11 @@ $(READY): environment.yml pyproject.toml
 	rm -rf .venv
 ifeq ($(CONDA),)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[all]'
+	$(BIN)/pip install --quiet --editable '.[$(EXTRA)]'
+else ifneq ($(EXTRA),all)
+# Only Python comes from conda, so that torch, JAX and onnxruntime share one set of CUDA libraries.
+	"$(CONDA)" create --quiet --yes --prefix "$(CURDIR)/.venv" --override-channels --channel conda-forge python=3.12 pip
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRA)]'
 else
 	"$(CONDA)" env create --quiet --yes --prefix "$(CURDIR)/.venv" --file environment.yml
 # Imported first, a wheel such as onnxruntime loads the system's C++ library, which may be too old for conda's torch.
@@ -39,3 +46,13 @@ endif
 # The tests' oracle for profiles. Its pins would replace matplotlib.
 	$(BIN)/python -m pip install --quiet --no-deps tt-perf-report==1.4.1
 	touch $@
+
+# torch's CUDA build, about 6 GB, for the tests on the stub runtime. They skip without it.
+stub: $(WORKBENCH_STUB_ENV)/.ready
+
+$(WORKBENCH_STUB_ENV)/.ready: tests/stub_cuda/requirements.txt pyproject.toml
+	$(PYTHON) -m venv "$(@D)"
+	"$(@D)/bin/pip" install --quiet --no-compile --requirement tests/stub_cuda/requirements.txt --editable '.[torch]'
+# The oldest Triton that the fused kernels support. torch asks for a later one, which the stub could not launch either.
+	"$(@D)/bin/pip" install --quiet --no-compile --no-deps triton==3.6.0
+	touch "$@"

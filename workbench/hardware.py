@@ -27,6 +27,7 @@ OBSERVERS = (
     "CUDA_LAUNCH_BLOCKING",
     "NSYS_PROFILING_SESSION_ID",
 )
+left_attached: set[str] = set()  # observers of the GPU that stay in this process until it ends
 
 
 @dataclasses.dataclass
@@ -47,7 +48,7 @@ class Device:
         """Tenstorrent's driver takes every visible chip, whichever is opened, so that key has several parts."""
         if chips := self.facts.get("visible_chips"):
             return "+".join(tt_cards.Chip(node).lock_key for node in chips)
-        return self.facts.get("uuid") or self.spec.replace(":", "-")
+        return self.facts.get("mig_uuid") or self.facts.get("uuid") or self.spec.replace(":", "-")
 
 
 def parse(spec: object) -> str:
@@ -120,19 +121,46 @@ def _gpus() -> list[Device]:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return []
-    count, handle, devices = ctypes.c_int(), ctypes.c_int(), []
+    count = ctypes.c_int()
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         return []
-    for index in range(count.value):
-        name, raw = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
-        cuda.cuDeviceGet(ctypes.byref(handle), index)
-        cuda.cuDeviceGetName(name, 256, handle)
-        cuda.cuDeviceGetUuid(raw, handle)
-        facts = {"uuid": f"GPU-{uuid.UUID(bytes=raw.raw)}"}
-        if mode := read_system("/var/lib/nvpmodel/status"):
-            facts["jetson_power_mode"] = mode
-        devices.append(Device("cuda", name.value.decode(), index=index, facts=facts))
-    return devices
+    return [_gpu(cuda, index) for index in range(count.value)]
+
+
+def _gpu(cuda: ctypes.CDLL, index: int) -> Device:
+    handle = ctypes.c_int()
+    cuda.cuDeviceGet(ctypes.byref(handle), index)
+    name = ctypes.create_string_buffer(256)
+    cuda.cuDeviceGetName(name, 256, handle)
+    version = ctypes.c_int()
+    cuda.cuDriverGetVersion(ctypes.byref(version))
+
+    def identity(query: Any) -> uuid.UUID:
+        raw = ctypes.create_string_buffer(16)
+        query(raw, handle)
+        return uuid.UUID(bytes=raw.raw)
+
+    card = identity(cuda.cuDeviceGetUuid)
+    facts = {"uuid": f"GPU-{card}", "driver_cuda": f"{version.value // 1000}.{version.value % 1000 // 10}"}
+    if hasattr(cuda, "cuDeviceGetUuid_v2") and (own := identity(cuda.cuDeviceGetUuid_v2)) != card:
+        facts["mig_uuid"] = f"MIG-{own}"
+    if mode := read_system("/var/lib/nvpmodel/status"):
+        facts["jetson_power_mode"] = mode
+    return Device("cuda", name.value.decode(), index=index, facts=facts)
+
+
+def driver_too_old(gpu: Device, library: str, built_for: str | None) -> str | None:
+    """Why a library built for that version of CUDA cannot use `gpu`, if its driver is the cause."""
+    needed = int((built_for or "0").partition(".")[0])
+    supported = gpu.facts["driver_cuda"]
+    major = int(supported.partition(".")[0])
+    if major >= needed:  # any driver of a major version runs all of its minor ones
+        return None
+    release = {12: " to 525 or later", 13: " to 580 or later"}.get(needed, "")
+    return (
+        f"{library} is built for CUDA {needed}, and this NVIDIA driver supports only CUDA {supported}: "
+        f"update the driver{release}, or install a build for CUDA {major}"
+    )
 
 
 def _cards() -> list[Device]:

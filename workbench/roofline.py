@@ -13,11 +13,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Protocol, Self
 
-import psutil
 import pydantic
 
 from workbench import files, formats, progress, wording
-from workbench.errors import WorkbenchError, nearest
+from workbench.errors import WorkbenchError, nearest, one_line
 from workbench.hardware import Device
 from workbench.parameters import Format, Strict, one_of
 
@@ -214,8 +213,13 @@ def card_of(device_name: str) -> Card | None:
 
 
 def _names_it(words: str, device_name: str) -> bool:
-    """A p150a is a p150. An L40S is no L40, a T400 no T4, and a laptop's RTX 4090 is another chip."""
-    return bool(re.search(rf"\b(?i:{re.escape(words)})(?![0-9A-Z]| Laptop| D\b)", device_name))
+    """A p150a is a p150. An L40S is no L40, a T400 no T4, and an H200 NVL or a laptop's RTX 4090 has other peaks.
+
+    A MIG slice has the card's name, and only a part of its peaks.
+    """
+    if " MIG " in device_name and "MIG" not in words:
+        return False
+    return bool(re.search(rf"\b(?i:{re.escape(words)})(?![0-9A-Z]| Laptop| D\b| NVL\b)", device_name))
 
 
 class Probed(Protocol):
@@ -224,6 +228,12 @@ class Probed(Protocol):
     device: Device
 
     def probe(self, what: str) -> float | None: ...
+
+    def require_working(self, error: BaseException) -> None: ...
+
+    def is_quiet(self) -> bool: ...
+
+    def observers(self) -> list[str]: ...
 
 
 def measured(session: Probed, dtypes: Sequence[str]) -> Ceilings:
@@ -240,13 +250,27 @@ def measured(session: Probed, dtypes: Sequence[str]) -> Ceilings:
         rates = {}
     if missing := [what for what in dict.fromkeys(("read", *dtypes)) if what not in rates]:
         progress.say(f"measuring the ceilings of {device.name}: {', '.join(missing)}")
-        busy = device.kind == "cpu" and psutil.cpu_percent(0.2) > 30
-        rates |= {what: session.probe(what) for what in missing}
+        undisturbed = session.is_quiet() and not session.observers()
+        rates |= _probed(session, missing)
         # Rates taken beside other work are too low, so they are kept only for a while.
         with contextlib.suppress(WorkbenchError):  # a read-only home only costs the cache
-            expiry = min(rates.get("expires") or math.inf, time.time() + (600 if busy else 30 * 86400))
+            expiry = min(rates.get("expires") or math.inf, time.time() + (30 * 86400 if undisturbed else 600))
             files.write_atomic(path, json.dumps(rates | {"expires": expiry}))
-    tflops = {dtype: rate for dtype in dtypes if (rate := rates[dtype])}
-    if not rates["read"]:
+    tflops = {dtype: rate for dtype in dtypes if (rate := rates.get(dtype))}
+    if not (gbs := rates.get("read")):
         raise WorkbenchError(f"the read bandwidth of {device.name} could not be measured")
-    return Ceilings(device.name, "measured", rates["read"], tflops)
+    return Ceilings(device.name, "measured", gbs, tflops)
+
+
+def _probed(session: Probed, wanted: Sequence[str]) -> dict[str, float | None]:
+    """A narrow format whose product fails is left out, and tried again next time: the others can do without it."""
+    rates = {}
+    for what in wanted:
+        try:
+            rates[what] = session.probe(what)
+        except RuntimeError as error:
+            session.require_working(error)
+            if what == "read" or _bits(what) >= 16:
+                raise
+            progress.say(f"{session.device.name} has no measured rate for {what}: {one_line(error, 200)}")
+    return rates

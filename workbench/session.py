@@ -1,14 +1,17 @@
 """A locked, open device. Each back end in `devices/` subclasses `Session`."""
 
 import atexit
+import importlib
 import inspect
 import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import psutil
 
 from workbench import arrays, hardware, lock, roofline
 from workbench.errors import WorkbenchError, nearest, one_line, require
@@ -30,6 +33,7 @@ COUNTERS = {
     "onnxruntime": "workbench.devices.ort_count",
 }
 TT_OPTIONS = ("target", "trace_region_mb", "l1_small_size")
+BUSY_PERCENT = 30  # of a CPU
 
 open_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -118,6 +122,10 @@ class Session:
     def shut(self) -> None:
         """Give back the device and its memory."""
 
+    def native_dtypes(self) -> tuple[str, ...]:
+        """The float formats that this device multiplies in."""
+        return ("float32", "bf16")
+
     def upload(self, x: Any) -> Any:
         """A new copy of `x` on the device."""
         return np.array(arrays.to_numpy(x))
@@ -133,17 +141,29 @@ class Session:
         """Why the framework refused something, in a line."""
         return one_line(str(error))
 
+    def require_working(self, error: BaseException) -> None:
+        """Raise if `error` was a fault that has left the device unusable, and no mere refusal."""
+
     def free_bytes(self) -> int | None:
         """Free device memory, or None where that is the host's."""
         return None
 
     def throttle_counters(self) -> dict[str, int]:
         """Counters, by cause, that rise while the device is being slowed."""
+        if self.device.kind == "cuda":
+            return _nvml().throttle_counters(self.device.facts["uuid"])
         return hardware.cpu_throttle_counters() if self.device.kind == "cpu" else {}
+
+    def is_quiet(self) -> bool:
+        """Whether it is known that no other work has the device now."""
+        if self.device.kind == "cuda":
+            return _nvml().is_idle(self.device.facts["uuid"])
+        return self.device.kind != "cpu" or psutil.cpu_percent(0.2) <= BUSY_PERCENT
 
     def observers(self) -> list[str]:
         """Profilers and watchers that are slowing the device now."""
-        return self.device.facts.get("observers", [])
+        left = sorted(hardware.left_attached) if self.device.kind == "cuda" else []
+        return [*self.device.facts.get("observers", []), *left]
 
     def probe(self, what: str) -> float | None:
         """Measure one ceiling: GB/s for "read", TFLOP/s for a dtype; None if the device lacks that dtype."""
@@ -180,6 +200,10 @@ def holding(device: hardware.Device) -> Session | None:
 def register_backend(framework: str, session_class: str, kinds: Sequence[str]) -> None:
     """Make `open_session(framework=...)` use the class `package.module:Name`, on those kinds of device."""
     BACKENDS[framework] = (session_class, tuple(kinds))
+
+
+def _nvml() -> ModuleType:
+    return importlib.import_module("workbench.devices.nvml")
 
 
 def _session_class(framework: str) -> type[Session]:

@@ -6,12 +6,13 @@ from typing import Any
 
 from workbench import lock, progress, record, terminal
 from workbench.errors import RunWarning, WorkbenchError, one_line, status_of
+from workbench.hardware import Device
 from workbench.record import Row
 from workbench.run import Run
 from workbench.worker import Worker, WorkerFailed, health_check
 
 HEALTH_TIMEOUT_S = 120
-RESET = {"tt": "tt-smi -r", "cuda": "nvidia-smi --gpu-reset", "cpu": "a look at what is loading the host"}
+RESET = {"tt": "tt-smi -r", "cuda": "nvidia-smi --gpu-reset -i {uuid}", "cpu": "a look at what is loading the host"}
 
 Measure = Callable[[Row], Mapping[str, Any]]
 
@@ -65,7 +66,7 @@ def run_sweep(
                 worker.stop()
                 worker = None
             if rows[-1]["status"] == "timeout" and device.mode == "real":
-                _require_health(run, health, device.spec)
+                _require_health(run, health, device)
     finally:
         if worker:
             worker.stop()
@@ -143,12 +144,13 @@ def resumed_rows(run: Run[Any]) -> list[Row]:
     return earlier["rows"]
 
 
-def _require_health(run: Run[Any], health: Callable[[str], object], spec: str) -> None:
+def _require_health(run: Run[Any], health: Callable[[str], object], device: Device) -> None:
+    spec = device.spec
     worker = Worker()
     try:
         worker.start(lambda: health(spec), HEALTH_TIMEOUT_S)
     except WorkerFailed as failure:
-        reset = RESET[spec.partition(":")[0]]
+        reset = RESET[device.kind].format_map(device.facts)  # with no -i, nvidia-smi resets every GPU
         raise WorkbenchError(
             f"{spec} failed its health check after a hang ({failure}). Reset it ({reset}), then go on with: "
             f"workbench run {run.record['study']} --resume {run.folder}"

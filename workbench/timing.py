@@ -17,6 +17,7 @@ from workbench.trace import Trace
 MIN_SAMPLES = 3
 NOISE_LIMIT = 0.025  # trtexec's
 DRIFT_LIMIT = 0.05
+GPU_WARM_UP_S = 0.2  # an idle GPU lowers its clocks, and a few short replays do not raise them
 
 
 @dataclasses.dataclass
@@ -115,9 +116,9 @@ def time_replays(
 ) -> Timing:
     """Time `reps` replays, after `warmup` passes over `warm_with` (the trace itself by default).
 
-    `budget_s` caps both together. `cold` empties the caches before each sample. `percentile` is the highest that the
-    caller will quote. It only serves the warnings, as do `floor_ms` and `working_set_bytes`, which `make_row` takes
-    from a `Work` instead.
+    A GPU's warm-up also lasts at least `GPU_WARM_UP_S`. `budget_s` caps the warm-up and the samples of both clocks
+    together. `cold` empties the caches before each sample. `percentile` is the highest that the caller will quote. It
+    only serves the warnings, as do `floor_ms` and `working_set_bytes`, which `make_row` takes from a `Work` instead.
     """
     if warmup < 0 or reps < 1:
         raise WorkbenchError(f"warmup={warmup}, reps={reps}: warmup must be 0 or more, and reps 1 or more")
@@ -134,26 +135,30 @@ def time_replays(
 
     start = time.perf_counter()
     budget = budget_s or math.inf
-    warmed = 0
-    while warmed < warmup and (not warmed or time.perf_counter() - start < budget / 4):
-        for stage in stages:
-            stage.restore()
-            stage.launch()
-        trace.wait()
-        warmed += 1
+    warmed = _warm_up(trace, stages, warmup, budget / 4)
 
+    # The device's clock runs over launches with no restoring between them.
+    on_device_too = not trace.writes_inputs
+    began = time.perf_counter()
+    host_s = start + budget - began
+    if on_device_too and trace.has_device_clock:
+        host_s /= 2
     counters = session.throttle_counters()
     samples: list[float] = []
     while len(samples) < reps:
         samples.append(sample_ms(trace, cold))
-        if len(samples) >= MIN_SAMPLES and time.perf_counter() - start + samples[-1] * trace.calls / 1e3 > budget:
+        if len(samples) >= MIN_SAMPLES and time.perf_counter() - began + samples[-1] * trace.calls / 1e3 > host_s:
             break
+    device_samples = []
+    if on_device_too:
+        deadline = start + budget
+        device_samples = _device_samples_ms(trace, len(samples), cold, deadline)
     causes = [cause for cause, count in session.throttle_counters().items() if count > counters.get(cause, count)]
 
     warnings = [*trace.warnings, *sample_warnings(samples, percentile)]
     if len(samples) < reps or warmed < warmup:
         text = (
-            f"the time limit of {budget:g} s cut the timing to {warmed} of {warmup} warm-ups "
+            f"the time limit of {budget:g} s cut the timing to {min(warmed, warmup)} of {warmup} warm-ups "
             f"and {len(samples)} of {reps} samples"
         )
         warnings.append(RunWarning("budget", text))
@@ -165,9 +170,6 @@ def time_replays(
         warnings.append(RunWarning("observed", f"timed under {observers}: do not compare this time with others"))
     cache_bytes = None if cold else session.device.facts.get("cache_bytes")
     warnings += floor_warnings(samples, floor_ms, working_set_bytes, cache_bytes)
-    device_samples = []
-    if not trace.writes_inputs:  # the device's clock runs over launches with no restoring between them
-        device_samples = trace.device_samples_ms(len(samples), cold)
     trace.ballast = None
     return Timing(
         samples_ms=samples,
@@ -181,6 +183,36 @@ def time_replays(
         device=session.device,
         taken_at=time.monotonic(),
     )
+
+
+def _warm_up(trace: Trace, stages: Sequence[Trace], passes: int, most_s: float) -> int:
+    """Gives the number of passes that were made."""
+    least_s = GPU_WARM_UP_S if passes and trace.session.device.kind == "cuda" else 0
+    start = time.perf_counter()
+    made = 0
+    while made < passes or time.perf_counter() - start < least_s:
+        if made and time.perf_counter() - start >= most_s:
+            break
+        for stage in stages:
+            stage.restore()
+            stage.launch()
+        trace.wait()
+        made += 1
+    return made
+
+
+def _device_samples_ms(trace: Trace, reps: int, cold: bool, deadline: float) -> list[float]:
+    """Up to `reps`. The first few show what one costs, and so how many more there is time for."""
+    start = time.perf_counter()
+    samples = trace.device_samples_ms(min(reps, MIN_SAMPLES), cold)
+    now = time.perf_counter()
+    if not samples:
+        return []
+    each_s = (now - start) / len(samples)
+    more = int(min(reps - len(samples), (deadline - now) / max(each_s, 1e-9)))
+    if more > 0:
+        samples += trace.device_samples_ms(more, cold)
+    return samples
 
 
 def require_sound(trace: Trace) -> None:

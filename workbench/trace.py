@@ -35,6 +35,8 @@ class Owner(Protocol):
 class Trace:
     """`outputs` are the latest replay's, on the device: a later stage may read them. `replay` returns its own copy."""
 
+    has_device_clock = False  # then `device_samples_ms` gives samples, and they get half of a timing's budget
+
     def __init__(self, session: Owner, fn: Callable[..., Any], inputs: Sequence[Any], calls: int = 1) -> None:
         if calls < 1:
             raise WorkbenchError(f"calls={calls}: a trace holds at least one call")

@@ -16,11 +16,14 @@ from workbench.errors import WorkbenchError, one_line
 
 SYSTEM_SFPI = Path("/opt/tenstorrent/sfpi")
 
-# back end: what to print after importing it, to say whether it is built for CUDA
+# back end: what to print after importing it: the CUDA version that it is built for, True if it does not say, or False
 CUDA_BUILD = {
-    "torch": "torch.version.cuda is not None",
-    "jax": "any(m.name.startswith('jax_cuda') for m in __import__('pkgutil').iter_modules())",
-    "onnxruntime": "'CUDAExecutionProvider' in onnxruntime.get_available_providers()",
+    "torch": "torch.version.cuda or False",
+    "jax": "max((m.name[8:10] for m in pkgutil.iter_modules() if m.name.startswith('jax_cuda')), default=False)",
+    "onnxruntime": (
+        "'CUDAExecutionProvider' in onnxruntime.get_available_providers()"
+        " and (getattr(onnxruntime, 'cuda_version', '') or True)"
+    ),
     "ttnn": "None",
 }
 
@@ -94,20 +97,23 @@ def kernel_compiler() -> list[str]:
 
 
 def back_ends(versions: dict[str, str]) -> list[str]:
-    gpu = bool(hardware.present("cuda"))
+    gpus = hardware.present("cuda")
 
     def examine(name: str) -> str:
         if importlib.util.find_spec(name) is None:
             where = " (its wheel needs Python 3.12 on x86-64 Linux)" if name == "ttnn" else ""
             return f'{name}: not installed; run pip install ".[{name}]" in a clone of device-workbench{where}'
         # In a process of its own, since a broken build may crash on import.
-        code = f"import {name}; print({CUDA_BUILD[name]})"
+        code = f"import pkgutil, {name}; print({CUDA_BUILD[name]})"
         done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, stdin=subprocess.DEVNULL)
         found = f"{name} {versions.get(name) or versions.get(f'{name}-gpu') or '(built from source)'}"
         if done.returncode:
             cause = done.stderr.strip().splitlines()[-1:] or [f"exit status {done.returncode}"]
             return f"{found}: does not import ({one_line(cause[0], 200)}); install it again"
-        if gpu and done.stdout.split()[-1] == "False":
+        built_for = done.stdout.split()[-1]
+        if gpus and built_for[0].isdigit() and (trouble := hardware.driver_too_old(gpus[0], "it", built_for)):
+            return f"{found}: cannot use this host's GPU; {trouble}"
+        if gpus and built_for == "False":
             return f'{found}: cannot use this host\'s GPU; install its CUDA build, as pip install ".[cuda]" does'
         return f"{found}: ok"
 

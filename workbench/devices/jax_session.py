@@ -1,15 +1,17 @@
 """JAX on the CPU or CUDA. A trace is one XLA program, compiled before anything is timed."""
 
 import collections
+import contextlib
+import importlib.util
 import os
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from workbench import arrays
+from workbench import arrays, hardware
 from workbench.devices import nvml
 from workbench.errors import WorkbenchError, one_line
 from workbench.session import Session
@@ -78,21 +80,37 @@ class JaxTrace(Trace):
 class JaxSession(Session):
     framework = "jax"
     trace_class: type[Trace] = JaxTrace
+    first_spec: ClassVar[str | None] = None  # the device that JAX was started on
 
     def open(self) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes 75% of every GPU
         self.cuda = self.device.kind == "cuda"
         try:
-            self.jax_device = jax.devices(self.device.kind)[self.device.index]
-        except (RuntimeError, IndexError) as error:
-            advice = 'install a CUDA build, such as "jax[cuda13]"' if self.cuda else "check JAX_PLATFORMS"
-            raise WorkbenchError(
-                f"JAX {jax.__version__} cannot use {self.device.name} ({one_line(error, 200)}): {advice}"
-            ) from None
+            with _only_on(self.device):
+                found = jax.devices(self.device.kind)
+        except (RuntimeError, AssertionError) as error:  # it asserts where no platform at all starts
+            raise WorkbenchError(self._refusal(one_line(error, 200))) from None
+        matching = [device for device in found if not self.cuda or device.local_hardware_id == self.device.index]
+        if not matching:
+            raise WorkbenchError(self._refusal("it has started on another GPU"))
+        self.jax_device = matching[0]
+        JaxSession.first_spec = JaxSession.first_spec or self.device.spec
         facts = self.device.facts
         facts |= {"jax": jax.__version__, "xla_flags": os.environ.get("XLA_FLAGS")}
         if self.cuda:
             facts |= nvml.facts(facts["uuid"]) | {"capability": str(self.jax_device.compute_capability)}
+
+    def _refusal(self, cause: str) -> str:
+        library = f"JAX {jax.__version__}"
+        advice = "check JAX_PLATFORMS"
+        if self.first_spec:
+            advice = f"this process started it on {self.first_spec} alone, so restart the kernel"
+        elif self.cuda:
+            plugins = [major for major in ("13", "12") if importlib.util.find_spec(f"jax_cuda{major}_plugin")]
+            if plugins and (trouble := hardware.driver_too_old(self.device, library, plugins[-1])):
+                return trouble
+            advice = "check JAX_PLATFORMS" if plugins else 'install its CUDA build, as pip install ".[cuda]" does'
+        return f"{library} cannot use {self.device.name} ({cause}): {advice}"
 
     def native_dtypes(self) -> tuple[str, ...]:
         """The formats that this device multiplies in."""
@@ -119,8 +137,22 @@ class JaxSession(Session):
         stats = self.jax_device.memory_stats() if self.cuda else None
         return stats["bytes_limit"] - stats["bytes_in_use"] if stats and "bytes_limit" in stats else None
 
-    def throttle_counters(self) -> dict[str, int]:
-        return nvml.throttle_counters(self.device.facts["uuid"]) if self.cuda else super().throttle_counters()
+
+@contextlib.contextmanager
+def _only_on(device: hardware.Device) -> Iterator[None]:
+    """JAX starts once, on every GPU that it sees, whoever has locked them. A choice that the user made stands."""
+    if device.kind == "cuda":
+        name, unset, value = "jax_cuda_visible_devices", "all", str(device.index)
+    else:
+        name, unset, value = "jax_platforms", None, "cpu"
+    if jax.config.values[name] != unset:
+        yield
+        return
+    jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        jax.config.update(name, unset)
 
 
 def _in_order(tree: Any) -> Any:

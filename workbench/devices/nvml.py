@@ -1,10 +1,12 @@
 """What sets an NVIDIA GPU's speed. Whatever NVML cannot tell, as on a Jetson, is left out."""
 
 import contextlib
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 Query = Callable[[Any, Any], Any]  # (pynvml, handle)
+IDLE_PERCENT = 10
 
 
 def _ask(uuid: str, queries: Mapping[str, Query]) -> dict[str, Any]:
@@ -43,3 +45,15 @@ def throttle_counters(uuid: str) -> dict[str, int]:
         "heat": lambda n, h: n.nvmlDeviceGetViolationStatus(h, n.NVML_PERF_POLICY_THERMAL).violationTime,
     }
     return _ask(uuid, queries)
+
+
+def is_idle(uuid: str) -> bool:
+    """False too where NVML cannot tell, as under MIG. Its figure lags by up to a second, so our own work must fade."""
+    for _ in range(12):
+        answer = _ask(uuid, {"percent": lambda n, h: n.nvmlDeviceGetUtilizationRates(h).gpu})
+        if not answer:
+            return False
+        if answer["percent"] <= IDLE_PERCENT:
+            return True
+        time.sleep(0.1)
+    return False

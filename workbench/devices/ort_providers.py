@@ -34,19 +34,30 @@ def matmul_model(weight: Any) -> bytes:
     ).SerializeToString()
 
 
+def trial_model() -> bytes:
+    """A product needs cuBLAS, which has code for every GPU. Tanh needs a kernel of onnxruntime's own, which may not."""
+    model = onnx.load_from_string(matmul_model(np.eye(2, dtype=np.float32)))
+    model.graph.node[0].input[0] = "squashed"
+    model.graph.node.insert(0, onnx.helper.make_node("Tanh", ["x"], ["squashed"]))
+    return model.SerializeToString()
+
+
 def why_no_cuda(index: int = 0) -> str | None:
-    """Try to attach CUDA, and read the session's own providers. None means that it attached."""
-    log, model = io.StringIO(), matmul_model(np.eye(2, dtype=np.float32))
+    """Try to attach CUDA, read the session's own providers, and run it once. None means that all of it worked."""
+    log = io.StringIO()
     if CUDA in ort.get_available_providers():  # only what the wheel was built with
         with _captured(log):
             try:
                 if hasattr(ort, "preload_dlls"):  # finds CUDA and cuDNN in NVIDIA's wheels
                     with contextlib.redirect_stdout(io.StringIO()):
                         ort.preload_dlls()
-                if on_gpu(ort.InferenceSession(model, providers=[(CUDA, {"device_id": index})]).get_providers()):
+                runtime = ort.InferenceSession(trial_model(), providers=[(CUDA, {"device_id": index})])
+                if on_gpu(runtime.get_providers()):
+                    runtime.disable_fallback()  # or a failed run would silently move to the CPU
+                    runtime.run(None, {"x": np.ones((2, 2), np.float32)})
                     return None
             except Exception as error:  # onnxruntime's errors share no base class
-                log.write(str(error))
+                log.write(f"{error}\n")
     return (
         f"CUDA did not attach: {diagnose(_wheels(), ort.get_available_providers(), driver_trouble(), log.getvalue())}"
     )
@@ -66,7 +77,19 @@ def diagnose(wheels: Sequence[str], built_with: Sequence[str], driver: str | Non
     if missing := re.search(r"(lib[\w.+-]+): cannot open shared object", log):
         what = "cuDNN" if "cudnn" in missing[1] else "a CUDA library"
         return f'{what} is missing ({missing[1]}); run pip install "onnxruntime-gpu[cuda,cudnn]"'
-    return one_line(re.sub(r"\x1b\[[0-9;]*m", "", log), 300) or "onnxruntime gave no reason"
+    if re.search("no kernel image|NoKernelImage", log):
+        return "this onnxruntime has no code for this GPU's architecture; install a build that has"
+    return _cause(log) or "onnxruntime gave no reason"
+
+
+def _cause(log: str) -> str:
+    """An error's line starts with a time, source paths and C++ signatures, and ends with the cause."""
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", log)
+    errors = [line for line in plain.splitlines() if "[E:" in line or "CUDA failure" in line]
+    text = " ".join((errors[0] if errors else plain).split())
+    if failure := re.search(r"CU[A-Z]+ failure [^;]*", text):  # its own details follow it
+        return one_line(failure[0], 300)
+    return text if len(text) <= 300 else "..." + text[-297:]
 
 
 def _wheels() -> list[str]:

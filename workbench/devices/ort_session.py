@@ -82,9 +82,11 @@ class BoundTrace(Trace):
         return self.unbound
 
     def record(self) -> None:
-        start, model, device = time.perf_counter(), self.fn, self.session.device
+        start = time.perf_counter()
+        model = self.fn
         assert isinstance(model, OrtModel)
-        self.feeds, feeds = model.feeds, model.feeds(self.inputs)
+        self.feeds = model.feeds
+        feeds = model.feeds(self.inputs)
         # With its free axes fixed, the graph's shape arithmetic folds away, and leaves nothing for the CPU.
         sizes = {
             name: size
@@ -94,25 +96,32 @@ class BoundTrace(Trace):
         }
         if self.session.cuda:
             try:
-                self.runtime, self.cuda_graph = self.session.create(model.source, sizes, cuda_graph=True), True
+                self._bind(self.session.create(model.source, sizes, cuda_graph=True), feeds)
+                self.cuda_graph = True
             except WorkbenchError as error:
-                self.warnings.append(
-                    RunWarning("fallback", f"I/O binding without a CUDA graph, as {one_line(error, 300)}")
-                )
-        self.runtime = self.runtime or self.session.create(model.source, sizes)
+                text = f"I/O binding without a CUDA graph, as {one_line(error, 300)}"
+                self.warnings.append(RunWarning("fallback", text))
+        if not self.cuda_graph:
+            self._bind(self.session.create(model.source, sizes), feeds)
         self.cpu_nodes = cpu_nodes(self.runtime) if self.session.cuda else []
         self.warnings += fallback_warnings(self.cpu_nodes)
+        self.capture_ms = (time.perf_counter() - start) * 1e3
 
-        self.binding = self.runtime.io_binding()
+    def _bind(self, runtime: Any, feeds: Mapping[str, np.ndarray]) -> None:
+        device = self.session.device
+        self.runtime = runtime
+        self.binding = runtime.io_binding()
         self.buffers = {name: Buffer(x, device.kind, device.index) for name, x in feeds.items()}
         self.outputs = arrays.map_tensors(lambda y: Buffer(np.zeros_like(y), device.kind, device.index), self.unbound)
         for name, buffer in self.buffers.items():
             self.binding.bind_ortvalue_input(name, buffer.value)
-        for output, buffer in zip(self.runtime.get_outputs(), arrays.tensors(self.outputs), strict=True):
+        for output, buffer in zip(runtime.get_outputs(), arrays.tensors(self.outputs), strict=True):
             self.binding.bind_ortvalue_output(output.name, buffer.value)
         self.binding.synchronize_inputs()
-        self.launch()  # the first run allocates and captures
-        self.capture_ms = (time.perf_counter() - start) * 1e3
+        try:
+            self.launch()  # it is the first run that allocates and captures
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise WorkbenchError(f"onnxruntime cannot run the graph: {one_line(str(error))}") from None
 
     def load(self, inputs: Sequence[Any]) -> None:
         super().load(inputs)
@@ -193,9 +202,6 @@ class OrtSession(Session):
         if self.cuda and not ort_providers.on_gpu(attached):
             raise WorkbenchError(ort_providers.why_no_cuda(self.device.index) or "CUDA did not attach to this graph")
         return runtime
-
-    def throttle_counters(self) -> dict[str, int]:
-        return nvml.throttle_counters(self.device.facts["uuid"]) if self.cuda else super().throttle_counters()
 
     def probe(self, what: str) -> float | None:
         """On the CPU the ceilings are onnxruntime's own, so that they have its threads and need no torch."""

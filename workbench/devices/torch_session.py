@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench import arrays, timing
+from workbench import arrays, hardware, timing
 from workbench.devices import cpu_products, cuda_graphs, nvml
+from workbench.devices.torch_float32 import Flags, float32_precision
 from workbench.devices.torch_ops import DTYPES
-from workbench.errors import WorkbenchError, one_line
+from workbench.errors import RunWarning, WorkbenchError
 from workbench.session import Session
 from workbench.trace import Trace
 
@@ -33,7 +34,10 @@ class TorchTrace(Trace):
 
 
 class CudaGraphTrace(TorchTrace):
+    """A function that no graph can hold, since it waits for the GPU, is called eagerly, and a warning says so."""
+
     graph: Any = None
+    flags: Flags  # of the capture: a graph keeps the kernels that they chose, and an eager call must too
 
     def record(self) -> None:
         torch.cuda.set_device(self.session.device.index)  # each thread has its own current device
@@ -41,26 +45,39 @@ class CudaGraphTrace(TorchTrace):
 
         def warm_up() -> None:
             nonlocal start
-            self.eager(self.inputs)
+            with cuda_graphs.rehearsing():
+                self.eager(self.inputs)
             self.wait()
             start = time.perf_counter()
 
         try:
-            graph = cuda_graphs.capture(super().launch, warm_up)
+            self.graph = cuda_graphs.capture(super().launch, warm_up)
+            self.capture_ms = (time.perf_counter() - start) * 1e3
+            self.has_device_clock = True
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise WorkbenchError(
-                f"cannot capture a CUDA graph ({one_line(error, 200)}): the function must not wait for the GPU, "
-                "as .item(), .cpu() and shapes that depend on values do"
-            ) from error
-        self.graph, self.capture_ms = graph, (time.perf_counter() - start) * 1e3
+            self.session.require_working(error)
+            cause = cuda_graphs.why_not_captured(error)
+            text = f"timed eagerly, with the host's launches, since no CUDA graph can hold the function: {cause}"
+            self.warnings.append(RunWarning("fallback", text))
+            self.flags = Flags.current()
+            self.outputs = None
+        self.restore()
         self.launch()  # capturing computes nothing, and a later stage may read the outputs
 
     def launch(self) -> None:
-        self.graph.replay()
+        if self.graph is not None:
+            self.graph.replay()
+            return
+        earlier = iter(arrays.tensors(self.outputs))
+        with self.flags.applied():
+            super().launch()
+        self.outputs = arrays.map_tensors(lambda x: _in_place_of(next(earlier, None), x), self.outputs)
 
     def device_samples_ms(self, reps: int, cold: bool = False) -> list[float]:
+        if self.graph is None:
+            return []
         with torch.cuda.device(self.session.device.index):
             brackets = cuda_graphs.bracket_ms(self.launch, reps, self.evict if cold else lambda: None)
             overhead = self.session.bracket_overhead_ms
@@ -69,6 +86,15 @@ class CudaGraphTrace(TorchTrace):
     def release(self) -> None:
         self.graph = None
         super().release()
+
+
+def _in_place_of(earlier: Any, x: Any) -> Any:
+    """An output stays at one address while its shape does, since a later stage's graph may read it there."""
+    if not torch.is_tensor(x) or x.is_nested or x.layout != torch.strided:
+        return x
+    if torch.is_tensor(earlier) and (earlier.shape, earlier.dtype) == (x.shape, x.dtype):
+        return earlier.copy_(x)
+    return x.clone()
 
 
 class TorchSession(Session):
@@ -84,6 +110,8 @@ class TorchSession(Session):
             facts |= {"threads": torch.get_num_threads(), "instructions": torch.backends.cpu.get_cpu_capability()}
             facts["onednn"] = cpu_products.has_onednn(torch.float32)
             return
+        if trouble := hardware.driver_too_old(self.device, f"torch {torch.__version__}", torch.version.cuda):
+            raise WorkbenchError(trouble)
         if not torch.cuda.is_available():
             raise WorkbenchError(
                 f"torch {torch.__version__} cannot use {self.device.name}: install a CUDA build of torch"
@@ -97,6 +125,7 @@ class TorchSession(Session):
             "multiprocessors": gpu.multi_processor_count,
             "memory_bytes": gpu.total_memory,
             "cache_bytes": gpu.L2_cache_size,
+            "integrated": bool(gpu.is_integrated),
         }
 
     def shut(self) -> None:
@@ -128,11 +157,21 @@ class TorchSession(Session):
         if self.cuda:
             torch.cuda.synchronize(self.torch_device)
 
-    def free_bytes(self) -> int | None:
-        return torch.cuda.mem_get_info(self.torch_device)[0] if self.cuda else None
+    def require_working(self, error: BaseException) -> None:
+        try:
+            self.synchronize()
+        except RuntimeError as fault:  # after a fault, every CUDA call of the process raises
+            cause = str(fault).partition("\n")[0]
+            raise WorkbenchError(
+                f"{self.device.spec} faulted, and this process cannot use it again: {cause}"
+            ) from error
 
-    def throttle_counters(self) -> dict[str, int]:
-        return nvml.throttle_counters(self.device.facts["uuid"]) if self.cuda else super().throttle_counters()
+    def free_bytes(self) -> int | None:
+        # A Jetson's GPU uses the host's memory, and CUDA counts the page cache there as taken.
+        if not self.cuda or self.device.facts["integrated"]:
+            return None
+        cached = torch.cuda.memory_reserved(self.torch_device) - torch.cuda.memory_allocated(self.torch_device)
+        return torch.cuda.mem_get_info(self.torch_device)[0] + cached
 
     def observers(self) -> list[str]:
         return super().observers() + (["torch.profiler"] if torch.autograd._profiler_enabled() else [])
@@ -143,7 +182,7 @@ class TorchSession(Session):
             x = torch.ones(size // 4 // 4096, 4096, device=self.torch_device)
             row = torch.ones(4096, device=self.torch_device)
             return size / min(self._best_ms(x.sum), self._best_ms(lambda: x @ row)) / 1e6
-        if what not in self.native_dtypes():
+        if what not in (*self.native_dtypes(), "int8"):
             return None
         # A CPU without bf16 instructions can be a hundred times slower in it: grow only while a product is quick.
         rates = []
@@ -157,6 +196,9 @@ class TorchSession(Session):
 
     def _matmuls(self, n: int, dtype: str) -> list[Callable[[], Any]]:
         """One square product in each way that this device has."""
+        if dtype == "int8":
+            a, b = torch.randint(-128, 128, (2, n, n), dtype=torch.int8, device=self.torch_device)
+            return [lambda: torch._int_mm(a, b.T)]
         a, b = (torch.randn(n, n, device=self.torch_device).to(DTYPES[dtype]) for _ in range(2))
         if dtype == "fp8_e4m3":
             one = torch.ones((), device=self.torch_device)
@@ -171,18 +213,6 @@ class TorchSession(Session):
         best = min(timing.time_replays(trace, warmup=1, reps=30, budget_s=0.7 if self.cuda else 0.4).samples_ms)
         trace.release()
         return best
-
-
-@contextlib.contextmanager
-def float32_precision(dtype: str) -> Any:
-    """Inside, float32 matmuls and convolutions use TF32 if `dtype` is tf32, and otherwise do not."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = dtype == "tf32"
-    try:
-        yield
-    finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 def _as_torch(x: Any) -> Any:

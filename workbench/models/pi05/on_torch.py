@@ -1,8 +1,5 @@
 """Pi0.5's `Ops` in torch."""
 
-import functools
-import importlib.util
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,9 +16,9 @@ from workbench.ops import Norm, Tensor
 
 def make_ops(session: Any, layout: Layout, scheme: Scheme, fused: bool = False, tuned: bool = True) -> "TorchPi05":
     """The one place where torch's `Ops` for this model is chosen."""
-    # Without bf16 instructions, a CPU is faster if each matrix is upcast as it is used.
+    # Without bf16 instructions, a device is faster if each matrix is upcast as it is used.
     rates = {} if session.cuda or scheme.precision == "float32" else session.ceilings().tflops
-    upcast = rates.get("float32", 0) > rates.get("bf16", 0)
+    upcast = rates.get("float32", 0) > rates.get("bf16", 0) or "bf16" not in session.native_dtypes()
     ops = TorchPi05 if session.cuda or not tuned else CpuPi05
     if fused:
         ops = require("workbench.models.pi05.fused", "cuda").FusedPi05
@@ -35,11 +32,6 @@ def norm_to_fp8(x: Tensor, scale: Tensor, gain: Tensor | None, shift: Tensor | N
     y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
     y = y if gain is None else y * gain
     return to_fp8(y if shift is None else y + shift, scale)
-
-
-@functools.cache
-def _one_kernel(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(fn, dynamic=False) if importlib.util.find_spec("triton") else fn
 
 
 class TorchPi05(Quantized, TorchOps):
@@ -81,18 +73,13 @@ class TorchPi05(Quantized, TorchOps):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
         return super().attention(*(x.to(self.operands) for x in (q, k, v)), scale, mask).to(self.dtype)  # type: ignore[call-arg]
 
-    # Native FP8. Quantising in four small kernels would cost more than the FP8 product saves, so inference does it
-    # in one, with the norm before it.
-
-    def fused(self, fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        alone = self.device.type == "cuda" and not self.calibrating and not torch.compiler.is_compiling()
-        return _one_kernel(fn) if alone else fn
+    # Native FP8. Here quantising is several small kernels; `kernels=compiled` and `fused` make one of them.
 
     def quantize(self, x: Tensor, scale: Tensor, norm: Norm | None = None) -> Tensor:
         if norm is None:
-            return self.fused(to_fp8)(x, scale)
+            return to_fp8(x, scale)
         gain, shift = (self.weights[name] if name else None for name in (norm.scale, norm.shift))
-        return self.fused(norm_to_fp8)(x, scale, gain, shift, norm.kind, norm.eps)
+        return norm_to_fp8(x, scale, gain, shift, norm.kind, norm.eps)
 
     @property
     def calibrating(self) -> bool:

@@ -106,6 +106,7 @@ class Bench:
         try:
             trace = self.builder.capture(self.session, case.shape, config, case.x, case.weight, self.job.calls)
         except RuntimeError as error:
+            self.session.require_working(error)
             raise Rejected(self.session.reason(error)) from None
         try:
             yield trace

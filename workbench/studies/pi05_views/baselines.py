@@ -80,7 +80,10 @@ def _run(job: Job, images: dict[int, list[np.ndarray]]) -> Row:
             noises = [flash_rt.noise_of(seed, flash_rt.architecture()) for seed in job.seeds]
         else:
             noises = [seeded_noise(seed, (config.horizon, config.action_dim)) for seed in job.seeds]
-        answer: Row = {"noises": noises, "ceilings": session.ceilings(("float32", "bf16", "fp8_e4m3")) if own else None}
+        dtypes = ["float32", "bf16"]
+        if any(not name.endswith("bf16") for name in job.params.frontends):
+            dtypes.append("fp8_e4m3")
+        answer: Row = {"noises": noises, "ceilings": session.ceilings(dtypes) if own else None}
         ops = None
         for views, frames in images.items():
             layout = job.layout(views)

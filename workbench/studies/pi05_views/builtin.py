@@ -16,6 +16,8 @@ from workbench.studies.pi05_views import floors
 from workbench.studies.pi05_views.port import Request
 from workbench.trace import Trace
 
+DTYPES = {"bf16": "bf16", "fp8": "fp8_e4m3"}  # by precision. NVFP4 is always emulated
+
 
 class Builtin:
     def __init__(self, request: Request) -> None:
@@ -30,7 +32,7 @@ class Builtin:
         options = {"plain": {}, "compiled": {"tuned": False}, "fused": {"fused": True}}[self.kernels]
         self.ops = backend.make_ops(self.session, layout, scheme, **options)
         self.network: Any = network
-        native = request.precision == "bf16" or (request.precision == "fp8" and self.ops.native_fp8)
+        native = DTYPES.get(request.precision) in self.session.native_dtypes()
         self.numerics = "native" if native else "emulated"
         self.trace: Trace | None = None
         self.facts: dict[str, Any] = {"kernels": self.kernels}

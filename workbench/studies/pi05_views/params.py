@@ -14,6 +14,7 @@ from workbench.models.pi05.inputs import MAX_OBSERVATIONS
 from workbench.parameters import LIST, UNIQUE, ExistingPath, checked, one_of
 
 FRONTENDS = ("torch_fp4", "torch_fp8", "jax_fp4", "jax_fp8", "torch_bf16", "jax_bf16")
+DEFAULT_FRONTENDS = ["torch_fp4", "torch_fp8", "jax_fp4", "torch_bf16"]  # the notebook's
 FROM_ENVIRONMENT = {"checkpoint": "PI05_CKPT", "jax_checkpoint": "PI05_JAX_CKPT"}
 FLASH_RT = "flash_rt"
 

@@ -14,14 +14,14 @@ from workbench.errors import Skipped, WorkbenchError
 from workbench.models.pi05 import costs
 from workbench.models.pi05.costs import STAGES
 from workbench.record import Row
-from workbench.session import Session
+from workbench.session import Session, open_session
 from workbench.studies import breakdown
 from workbench.studies.pi05_views import floors
 from workbench.studies.pi05_views.baselines import Baseline, Case
 from workbench.studies.pi05_views.builtin import Builtin
 from workbench.studies.pi05_views.flash_rt import FlashRT
 from workbench.studies.pi05_views.job import Job
-from workbench.studies.pi05_views.params import FLASH_RT
+from workbench.studies.pi05_views.params import DEFAULT_FRONTENDS, FLASH_RT
 from workbench.studies.pi05_views.port import Port, Request
 from workbench.timing import Timing, samples_needed
 from workbench.trace import Trace
@@ -43,12 +43,22 @@ def load_port(job: Job, request: Request) -> Port:
         factory = functools.partial(FlashRT, seeds=job.seeds)
     elif job.params.port:
         factory = ports.load(job.params.port)
+    elif job.params.frontends == DEFAULT_FRONTENDS:
+        _skip_without_back_end(request)
     try:
         port = factory(request)
     except NotImplementedError as refusal:
         raise Skipped(str(refusal) or "the port does not cover this cell") from None
     ports.require_members(port, ["infer"] if request.precision == "bf16" else ["infer", "calibrate"], job.params.port)
     return port
+
+
+def _skip_without_back_end(request: Request) -> None:
+    """A cell that nobody asked for by name does not fail the run."""
+    try:
+        open_session(request.device, request.framework).close()
+    except WorkbenchError as absent:
+        raise Skipped(str(absent)) from None
 
 
 def calibrate(job: Job, port: Port, request: Request, observations: Sequence[np.ndarray] | None = None) -> Row:

@@ -16,6 +16,8 @@ from workbench.studies.ptv3_taps.reference import Reference
 Taps = dict[str, np.ndarray]
 HEAT, CENTRE = "det.heat_nms", "det.head.center"
 TIE = 20  # roundings within which two neighbours on the heatmap count as equal
+# A CPU adds up in blocks. An accelerator's kernel may use one chain of float32 additions, which errs by up to this.
+CHAINED_SUMS = 2e-6
 
 
 def _is_rounded(x: np.ndarray, dtype: str) -> bool:
@@ -29,6 +31,7 @@ class Comparison:
         self.model, self.outputs, self.config = reference, outputs, reference.setup.config
         self.reference, self.usable, self.exact = reference.taps, Taps(), Taps()
         self.dtype, self.doubt = outputs.dtype or "bf16", ""
+        self.on_cpu = run.record["device"]["kind"] == "cpu" and not run.params.device_taps
         if outputs.has_values:
             self.rows = self._judge(run)
         else:
@@ -96,9 +99,14 @@ class Comparison:
             return False
         return tap != TOP_K or (x.min() >= 0 and x.max() < self.reference[HEAT].size)
 
+    @property
+    def rounding(self) -> float:
+        """The least relative error that any module is expected to have."""
+        return FLOORS[self.dtype] if self.on_cpu else max(FLOORS[self.dtype], CHAINED_SUMS)
+
     def _floors(self, taps: Taps) -> dict[str, float]:
         """One bf16 rounding of a box's centre would hide half a cell, so it is allowed only where it was made."""
-        floors = dict.fromkeys(self.reference, FLOORS[self.dtype])
+        floors = dict.fromkeys(self.reference, self.rounding)
         if CENTRE in floors and CENTRE in taps and not _is_rounded(taps[CENTRE], "bf16"):
             floors[CENTRE] = min(floors[CENTRE], FLOORS["fp16"])
         return floors
@@ -133,7 +141,7 @@ class Comparison:
         heat = special.expit(source["det.dense_heatmap"])
         ring = np.array([[1, 1, 1], [1, 0, 1], [1, 1, 1]], bool)[..., None]
         rival = ndimage.maximum_filter(heat.reshape(self.config.side, self.config.side, -1), footprint=ring)
-        tied = np.abs(heat - rival.reshape(heat.shape)) <= TIE * FLOORS[self.dtype] * heat
+        tied = np.abs(heat - rival.reshape(heat.shape)) <= TIE * self.rounding * heat
         flipped = tied & ~weights.nms_exempt(self.config) & ((taps[HEAT] == 0) != (exact[HEAT] == 0))
         return taps | {HEAT: np.where(flipped, exact[HEAT], taps[HEAT])}
 
