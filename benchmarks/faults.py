@@ -107,9 +107,9 @@ def wrong_activation(module: nn.Module, plant: bool) -> bool:
 FAULTS = (transposed_weight, lost_scale, dropped_mask, wrong_epsilon, wrong_activation)
 
 
-def planted(model: nn.Module, count: int) -> Iterator[tuple[str, str, nn.Module]]:
+def planted(model: nn.Module, count: int, seed: int) -> Iterator[tuple[str, str, nn.Module]]:
     """The kinds take turns, each at modules that are drawn without replacement."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     turns = []
     for fault in FAULTS:
         places = [path for path, module in model.named_modules() if fault(module, False)]
@@ -173,6 +173,7 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=30, help="in each model")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--backend", default="aot_eager", help="of torch.compile")
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     faults = []
     ports = []
@@ -187,7 +188,7 @@ def main() -> None:
             moved = sum("moved_to" in tap for tap in taps)
             ports.append({"model": name, "port": variant, "error": check.rel_l2, "moved": moved, "false alarm": alarm})
             print(ports[-1], flush=True)
-        for kind, path, port in planted(model, args.faults):
+        for kind, path, port in planted(model, args.faults, args.seed):
             tested = reference.port_of(port).cast("port", "bf16", "cpu")
             row = {"model": name, "fault": kind, "module": path, "named": blamed(reference, tested)}
             tested.port = None  # as on a device, where there is no float32 run to be had

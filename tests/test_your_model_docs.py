@@ -1,13 +1,12 @@
 """Each example of docs/your_model.md runs as written, and gives what the page says."""
 
-import contextlib
-import json
 import re
 import shlex
 import sys
 
 import pytest
-from support import ROOT, Result, call, defaults, needs_ttnn
+from support import ROOT, Result, call, needs_ttnn
+from your_models import run_notebook
 
 from workbench import imports
 from workbench.commands.run import parse_flags
@@ -21,16 +20,6 @@ FLOPS = 2 * 8 * (64 * 256 + 256 * 32)
 
 def blocks(text, language):
     return "".join(re.findall(rf"```{language}\n(.*?)```", text, re.S))
-
-
-def run_here(words, out):
-    """The notebook's cells, in this process: a kernel for each command would take minutes in all."""
-    notebook = json.loads((ROOT / "notebooks/your_model.ipynb").read_text())
-    namespace = defaults("your_model", out=out, device="cpu", reps=8, warmup=1) | parse_flags(words)
-    with contextlib.suppress(SystemExit):
-        for cell in notebook["cells"]:
-            if cell["cell_type"] == "code" and not cell["metadata"].get("tags"):
-                exec("".join(cell["source"]), namespace)
 
 
 @pytest.fixture
@@ -54,8 +43,7 @@ def example(tmp_path, monkeypatch):
             if "tt-mock" in words:  # ttnn keeps its mode for the life of a process
                 call([*words, "--out", tmp_path], tmp_path, {"PYTHONPATH": str(ROOT)}, cwd=tmp_path)
             else:
-                with pytest.raises(Exception, match="rows failed") if promised else contextlib.nullcontext():
-                    run_here(words[3:], tmp_path)
+                run_notebook(tmp_path, **parse_flags(words[3:]))
             records.append(Result(0, "", "", tmp_path).record)
             assert records[-1]["status"] == ("failed" if promised else "ok"), records[-1].get("error")
             assert promised.lower() in records[-1]["finding"].lower()

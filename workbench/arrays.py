@@ -10,7 +10,7 @@ import numpy as np
 
 
 def is_tensor(x: object) -> bool:
-    return hasattr(x, "shape") and hasattr(x, "dtype")
+    return hasattr(x, "dtype") and (hasattr(x, "is_nested") or hasattr(x, "shape"))  # a nested one raises for its shape
 
 
 def to_numpy(x: Any) -> np.ndarray:

@@ -27,7 +27,8 @@ MOST_FLIPPED = 0.5
 
 def walk(graph: Graph, step: Step, forced: Taps | None = None) -> dict[str, Any]:
     """Run every module. Each reads `forced` where that has its input, and else what was just computed."""
-    forced, taps = forced or {}, dict[str, Any]()
+    forced = forced or {}
+    taps: dict[str, Any] = {}
     for tap, inputs in graph.items():
         taps[tap] = step(tap, *(forced[name] if name in forced else taps[name] for name in inputs))
     return taps
@@ -87,12 +88,13 @@ def _fault(found: Check, expected: Check, usual: float, allowed: float) -> str |
     if found.rel_l2 is None:
         return found.reason
     if found.rel_l2 > allowed * usual:
-        return f"its local error is {found.rel_l2:.3g}, {_times(found.rel_l2 / usual)} a sound port's"
+        return f"its local error is {found.rel_l2:.3g}, {_times(found.rel_l2 / usual)} that of rounding alone"
     # One lost row among a hundred thousand hardly moves the whole.
     for part in ("row", "channel"):
-        worst, normal = getattr(found, f"worst_{part}"), max(getattr(expected, f"worst_{part}") or 0, 2 * usual)
+        worst = getattr(found, f"worst_{part}")
+        normal = max(getattr(expected, f"worst_{part}") or 0, 2 * usual)
         if worst > allowed * SLICE_FACTOR * normal:
-            return f"its worst {part} has a local error of {worst:.3g}, {_times(worst / normal)} a sound port's"
+            return f"its worst {part} has a local error of {worst:.3g}, {_times(worst / normal)} that of rounding alone"
     return None
 
 
@@ -126,7 +128,8 @@ def gains(
 
     before = error({**exact, **chained})
     for raised in added if before > 0 else ():
-        taps, changed = {**exact, **chained, raised: exact[raised]}, {raised}
+        taps = {**exact, **chained, raised: exact[raised]}
+        changed = {raised}
         for tap, inputs in graph.items():
             if changed.intersection(inputs):
                 taps[tap] = step(tap, *(taps[name] for name in inputs)) + added.get(tap, 0)

@@ -8,7 +8,6 @@ import contextlib
 import copy
 import functools
 import logging
-import math
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -22,22 +21,33 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench import arrays, formats
+from workbench import arrays
 from workbench.devices import reach, torch_rules
 from workbench.devices.reads import Reads, Traffic, View
 from workbench.devices.torch_rules import tensors
+from workbench.devices.torch_storage import (
+    Things,
+    format_of,
+    is_plain,
+    is_strided,
+    key_of,
+    memory_of,
+    offset_of,
+    on_meta,
+    packed_bytes,
+    plain_tensors,
+    stored_bytes,
+)
 from workbench.errors import WorkbenchError, one_line
 from workbench.session import Session
 from workbench.work import OpCost, Work
 
 Count = Work
-Things = list[tuple[str, object]]
 
 LARGEST_LITERAL = 64  # values; a larger tensor that is made from a list or an array is a weight
 FREE = ("_unsafe_view", "sym_size", "sym_stride", "sym_numel", "is_same_size", "_nested_tensor_size")
 BLANK = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 OUTSIDE = "a kernel outside torch"
-NAMES = {"qint8": "int8", "quint8": "int8", "uint8": "int8", "quint4x2": "int4"}
 
 
 class NeedsValues(Exception):
@@ -88,16 +98,16 @@ def _count(fn: Callable[..., Any], inputs: Any, named_inputs: Any, held: Things,
         stack.callback(hooks.register_module_forward_hook(ops.leave, always_call=True).remove)
         with ops:
             outputs = fn(*inputs, **named_inputs)
-        results = [x for x in _plain_tensors(reach.walk(outputs)) if _memory(x) in ops.made]
+        results = [x for x in plain_tensors(reach.walk(outputs)) if memory_of(x) in ops.made]
         ops.note_blanks(results)
-    weights = {(_key(x), x.storage_offset() if _is_strided(x) else 0): _nbytes(x) for x in _plain_tensors(held)}
+    weights = {(key_of(x), x.storage_offset() if is_strided(x) else 0): stored_bytes(x) for x in plain_tensors(held)}
     packed = [thing for _, thing in held if isinstance(thing, torch.ScriptObject)]
     return Work(
         ops.costs,
         input_bytes=ops.reads.input_bytes,
-        output_bytes=sum(map(_nbytes, results)),
+        output_bytes=sum(map(stored_bytes, results)),
         uncounted=list(dict.fromkeys(ops.uncounted)),
-        parameter_bytes=sum(weights.values()) + sum(map(_packed_bytes, torch_rules.unpack(packed))) + ops.unnamed_bytes,
+        parameter_bytes=sum(weights.values()) + sum(map(packed_bytes, torch_rules.unpack(packed))) + ops.unnamed_bytes,
         ran=real or ops.branched,
     )
 
@@ -132,9 +142,9 @@ class _Ops(TorchDispatchMode):
         self.inside: list[str] = []
         self.names: dict[Hashable, list[tuple[int, str]]] = {}  # by memory: each weight's offset in it, and its path
         for path, thing in held:
-            if isinstance(thing, torch.ScriptObject) or _is_plain(thing):
-                self.names.setdefault(_key(thing), []).append((_offset(thing), path))
-        self.inputs = {_key(x) for x in _plain_tensors(given)} - self.names.keys()
+            if isinstance(thing, torch.ScriptObject) or is_plain(thing):
+                self.names.setdefault(key_of(thing), []).append((offset_of(thing), path))
+        self.inputs = {key_of(x) for x in plain_tensors(given)} - self.names.keys()
         self.unnamed: list[object] = []  # kept alive, so that their addresses stay theirs
         self.unnamed_bytes = 0
         self.made = WeakIdKeyDictionary()
@@ -163,12 +173,12 @@ class _Ops(TorchDispatchMode):
         if name == "cond":
             with self:
                 return (args[1] if args[0] else args[2])(*args[3])
-        if _is_composite(op) and all(map(_is_strided, operands)):  # only inference mode leaves these whole
+        if _is_composite(op) and all(map(is_strided, operands)):  # only inference mode leaves these whole
             with self:
                 return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         self.branched |= name in ("_local_scalar_dense", "equal")
         if name == "lift_fresh" and args[0].numel() <= LARGEST_LITERAL:
-            self.made[_memory(args[0])] = True
+            self.made[memory_of(args[0])] = True
         if name in FREE or getattr(op, "is_view", False) or torch.Tag.inplace_view in getattr(op, "tags", ()):
             return self.view_op(op, args, kwargs, operands)
 
@@ -176,11 +186,11 @@ class _Ops(TorchDispatchMode):
         result = self.call(op, name, args, kwargs, operands, written)
         for tensor in tensors(result):
             if all(tensor is not operand for operand in operands + written):
-                self.made[_memory(tensor)] = True
+                self.made[memory_of(tensor)] = True
         for tensor in written:
-            self.blank.pop(_memory(tensor), None)
+            self.blank.pop(memory_of(tensor), None)
         if name in BLANK:
-            self.blank[_memory(result)] = True
+            self.blank[memory_of(result)] = True
         else:
             self.record(op, name, args, kwargs, result)
         return result
@@ -189,8 +199,8 @@ class _Ops(TorchDispatchMode):
         for tensor in _written(op, "", args, kwargs):
             self.save(tensor)
         result = op(*args, **kwargs)
-        if operands and _memory(operands[0]) in self.made:
-            self.made.update({_memory(view): True for view in tensors(result)})
+        if operands and memory_of(operands[0]) in self.made:
+            self.made.update({memory_of(view): True for view in tensors(result)})
         return result
 
     def call(
@@ -200,9 +210,9 @@ class _Ops(TorchDispatchMode):
             for tensor in written:
                 self.save(tensor)
             return op(*args, **kwargs)
-        self.stale.update({_memory(tensor): True for tensor in written})
+        self.stale.update({memory_of(tensor): True for tensor in written})
         if any(tensor.is_meta for tensor in operands):
-            args, kwargs = pytree.tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(torch.Tensor, on_meta, (args, kwargs))
             return op(*args, **kwargs)
         with self.shapes_only:
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.without_values, (args, kwargs))
@@ -211,19 +221,19 @@ class _Ops(TorchDispatchMode):
     def without_values(self, x: torch.Tensor) -> torch.Tensor:
         if isinstance(x, FakeTensor):
             return x
-        if not _is_strided(x) or x.is_quantized:
+        if not is_strided(x) or x.is_quantized:
             raise NeedsValues
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
     def has_values(self, x: torch.Tensor) -> bool:
-        return not (isinstance(x, FakeTensor) or x.is_meta or _memory(x) in self.stale)
+        return not (isinstance(x, FakeTensor) or x.is_meta or memory_of(x) in self.stale)
 
     def is_cheap(self, x: torch.Tensor) -> bool:
         """Constants, indices and masks are computed, since lookups and branches depend on them."""
-        return self.has_values(x) and (_memory(x) in self.made or x.dtype in (torch.int64, torch.int32, torch.bool))
+        return self.has_values(x) and (memory_of(x) in self.made or x.dtype in (torch.int64, torch.int32, torch.bool))
 
     def save(self, x: torch.Tensor) -> None:
-        if _memory(x) not in self.made and id(x) not in self.saved and self.has_values(x):
+        if memory_of(x) not in self.made and id(x) not in self.saved and self.has_values(x):
             self.saved[id(x)] = (x, x.detach(), x.clone())
 
     def undo_writes(self) -> None:
@@ -234,7 +244,7 @@ class _Ops(TorchDispatchMode):
                     tensor.data = layout
 
     def note_blanks(self, read: list[torch.Tensor]) -> None:
-        if any(_memory(x) in self.blank and x.numel() for x in read):
+        if any(memory_of(x) in self.blank and x.numel() for x in read):
             self.uncounted.append(OUTSIDE)
 
     def record(self, op: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
@@ -248,23 +258,23 @@ class _Ops(TorchDispatchMode):
         if packed and self.shapes_only:
             raise NeedsValues
 
-        traffic = Traffic(activation_bytes=sum(map(_nbytes, tensors(result))))
-        stored = [(x, self.view(x)) for x in operands if _memory(x) not in self.made]
+        traffic = Traffic(activation_bytes=sum(map(stored_bytes, tensors(result))))
+        stored = [(x, self.view(x)) for x in operands if memory_of(x) not in self.made]
         stored += [pair for part in packed for pair in self.packed_views(part)]
         picks = torch_rules.picks(name, args)
         for tensor, view in stored:
             is_table = picks and (tensor is args[0] or (packed and tensor.dim() == 2 and tensor.is_quantized))
             self.reads.read(traffic, view, self.indices(picks, view) if is_table else None)
         for tensor in operands:
-            if _memory(tensor) in self.made:
-                traffic.activation_bytes += _nbytes(tensors(result)[0] if picks and tensor is args[0] else tensor)
+            if memory_of(tensor) in self.made:
+                traffic.activation_bytes += stored_bytes(tensors(result)[0] if picks and tensor is args[0] else tensor)
 
         rule = (torch_rules.PACKED_RULES if packed else torch_rules.RULES).get(name.removesuffix("_"))
         matrices = [x for x, view in stored if not view.is_input and sum(size > 1 for size in view.shape) > 1]
         place = self.place(traffic.weights)
         if rule is None and _may_multiply(op, name, bool(matrices or packed)):
             self.uncounted.append(f"{name} in {place}")
-        dtype = _format(name, torch_rules.unpack(packed), operands + tensors(result))
+        dtype = format_of(name, torch_rules.unpack(packed), operands + tensors(result))
         flops = rule(args, result) if rule else 0
         self.costs.append(OpCost(name, dtype, flops, traffic.weights, traffic.activation_bytes, name=place))
 
@@ -280,21 +290,21 @@ class _Ops(TorchDispatchMode):
         return found
 
     def name_of(self, weight: torch.Tensor | torch.ScriptObject) -> str:
-        key = _key(weight)
+        key = key_of(weight)
         if key not in self.names:  # as the constants of frozen TorchScript
             self.unnamed.append(weight)
-            self.unnamed_bytes += sum(map(_nbytes, torch_rules.unpack(weight)))
+            self.unnamed_bytes += sum(map(stored_bytes, torch_rules.unpack(weight)))
             owner = self.inside[-1] if self.inside else ""
             self.names[key] = [(0, f"{owner}.constant_{len(self.unnamed)}".lstrip("."))]
-        before = [entry for entry in self.names[key] if entry[0] <= _offset(weight)]
+        before = [entry for entry in self.names[key] if entry[0] <= offset_of(weight)]
         return max(before or self.names[key], key=lambda entry: entry[0])[1]
 
     def view(self, x: torch.Tensor) -> View:
-        key = _key(x)
+        key = key_of(x)
         is_input = key in self.inputs
         name = "" if is_input else self.name_of(x)
-        if not _is_strided(x):
-            return View.whole(key, name, (x.numel(),) if x.is_nested else x.shape, _nbytes(x), is_input)
+        if not is_strided(x):
+            return View.whole(key, name, (x.numel(),) if x.is_nested else x.shape, stored_bytes(x), is_input)
         return View(key, name, is_input, x.element_size(), tuple(x.shape), x.stride(), x.storage_offset())
 
     def packed_views(self, packed: torch.ScriptObject) -> list[tuple[torch.Tensor, View]]:
@@ -302,7 +312,7 @@ class _Ops(TorchDispatchMode):
         views = []
         for index, x in enumerate(torch_rules.unpack(packed)):
             name = f"{owner}.{'weight' if x.dim() > 1 else 'bias'}".lstrip(".")
-            views.append((x, View.whole((_key(packed), index), name, x.shape, _packed_bytes(x))))
+            views.append((x, View.whole((key_of(packed), index), name, x.shape, packed_bytes(x))))
         return views
 
     def place(self, weights: Mapping[str, int]) -> str:
@@ -343,65 +353,3 @@ def _written(op: Any, name: str, args: Any, kwargs: Any) -> list[torch.Tensor]:
         if argument.alias_info and argument.alias_info.is_write:
             written += tensors(args[index] if index < len(args) else kwargs.get(argument.name))
     return written
-
-
-def _on_meta(x: torch.Tensor) -> torch.Tensor:
-    return x if x.is_meta else torch.empty(x.shape, dtype=x.dtype, device="meta")
-
-
-def _is_plain(thing: object) -> bool:
-    if isinstance(thing, FakeTensor):
-        return True
-    return isinstance(thing, torch.Tensor) and not is_traceable_wrapper_subclass(thing)
-
-
-def _plain_tensors(things: Things) -> list[torch.Tensor]:
-    return [thing for _, thing in things if isinstance(thing, torch.Tensor) and _is_plain(thing)]
-
-
-def _is_strided(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and x.layout == torch.strided and not x.is_nested
-
-
-def _memory(x: torch.Tensor) -> object:
-    """What a tensor shares with its views."""
-    return x.untyped_storage() if x.layout == torch.strided else x
-
-
-def _key(x: Any) -> Hashable:
-    if isinstance(x, torch.ScriptObject):
-        return ("packed", hash(x))
-    if not _is_strided(x):
-        return ("tensor", id(x))
-    storage = x.untyped_storage()
-    return ("meta", storage._cdata) if storage.device.type == "meta" else (x.device, storage.data_ptr())
-
-
-def _offset(x: Any) -> int:
-    return x.storage_offset() if _is_strided(x) else 0
-
-
-def _nbytes(x: torch.Tensor) -> int:
-    if x.layout == torch.sparse_coo:
-        return x._values().nbytes + x._indices().nbytes
-    if x.layout == torch.sparse_csr:
-        return x.values().nbytes + x.col_indices().nbytes + x.crow_indices().nbytes
-    if not _is_strided(x):
-        return x.numel() * x.element_size()
-    return x.element_size() * math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
-
-
-def _packed_bytes(x: torch.Tensor) -> int:
-    if x.is_quantized:
-        return x.untyped_storage().nbytes()
-    return 2 * x.numel() if x.dim() > 1 else x.nbytes  # a float matrix is packed as fp16, and unpacks as float32
-
-
-def _format(name: str, packed: list[torch.Tensor], operands: list[torch.Tensor]) -> str:
-    """What the op multiplies in."""
-    candidates = [x for x in packed + operands if x.is_quantized]
-    if name in torch_rules.RULES:
-        candidates += operands
-    candidates += [x for x in operands if x.is_floating_point()] + operands
-    dtype = str(candidates[0].dtype).removeprefix("torch.") if candidates else "float32"
-    return NAMES.get(dtype) or formats.ALIASES.get(dtype, dtype)

@@ -46,6 +46,7 @@ class Found:
     budget: float
     chosen: Trial
     held_out_error: float  # of the chosen policy, on inputs that had no part in choosing it
+    held_out_inputs: int  # their number
     uniform: dict[str, Trial]  # by format
     trials: list[Trial]
     sensitivity: dict[str, float]  # each layer's error alone, in the narrowest format
@@ -107,7 +108,8 @@ def search(emulator: Emulator, sizes: Mapping[str, Mapping[str, int]], budget: f
         held_out = emulator.error(chosen.assignment, inputs)
         if held_out <= budget:
             trials = list(problem.trials.values())
-            return Found(budget, chosen, held_out, problem.uniform, trials, problem.sensitivity, problem.narrowest)
+            uniform = problem.uniform
+            return Found(budget, chosen, held_out, inputs, uniform, trials, problem.sensitivity, problem.narrowest)
         if chosen.error <= least:
             break
         target = chosen.error * (budget / held_out) * 0.99**inputs

@@ -4,12 +4,11 @@ import importlib
 from typing import Any
 
 from workbench import files
-from workbench.studies.your_model import findings, plots
+from workbench.studies.your_model import budget, findings, plots
 from workbench.studies.your_model.job import Job, load_sides, prepare
 from workbench.studies.your_model.params import Params
 from workbench.studies.your_model.steps import (
     compare_speed,
-    count_for_target,
     keep_notes,
     sweep_cells,
     target_row,
@@ -22,10 +21,10 @@ __path__.append(files.released_modules(__name__))
 __all__ = [
     "Job",
     "Params",
+    "budget",
     "check_outputs",
     "compare_speed",
     "compare_taps",
-    "count_for_target",
     "findings",
     "keep_notes",
     "load_sides",

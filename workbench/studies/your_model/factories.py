@@ -17,12 +17,15 @@ Offered = Mapping[str, Callable[[], Any]]  # what a factory may ask for by a par
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def call_model(spec: str, point: Point, offered: Offered) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """The model, and its example inputs by position and by name."""
+def call_model(spec: str, point: Point, offered: Offered, seed: int = 0) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The model, and its example inputs by position and by name. Another `seed` asks for other inputs."""
     factory = ports.load(spec)
     if unknown := point.keys() - _accepted(factory, point).keys():
         raise WorkbenchError(f"{spec} has no parameter {unknown.pop()} to sweep")
-    made = _call(spec, factory, point, offered)
+    if seed and "seed" in inspect.signature(factory).parameters:
+        default = inspect.signature(factory).parameters["seed"].default
+        point = point | {"seed": seed + (default if isinstance(default, int) else 0)}
+    made = _call(spec, factory, point, {**offered, "seed": lambda: 0}, seed)
     if not (isinstance(made, tuple | list) and len(made) > 1 and callable(made[0])):
         raise WorkbenchError(
             f"{spec} must return a torch module, or a function, and its example inputs, not {one_line(repr(made), 80)}"
@@ -37,7 +40,7 @@ def call_port(spec: str, point: Point, offered: Offered) -> Callable[..., Any]:
     """A module or a function. `spec` names its factory, or, if it takes the model's inputs, the function itself."""
     factory = ports.load(spec)
     if not inspect.isclass(factory) and not _required(factory) <= offered.keys() | point.keys():
-        if _required(factory) & (offered.keys() - {"dtype"}):
+        if _required(factory) & (offered.keys() - {"dtype", "policy"}):
             raise WorkbenchError(f"{spec} may ask only for {', '.join([*offered, *point])}")
         return factory
     made = _call(spec, factory, _accepted(factory, point), offered)
@@ -59,29 +62,29 @@ def _accepted(factory: Callable[..., Any], point: Point) -> Point:
     return {name: value for name, value in point.items() if name in found}
 
 
-def _call(spec: str, factory: Callable[..., Any], point: Point, offered: Offered) -> Any:
+def _call(spec: str, factory: Callable[..., Any], point: Point, offered: Offered, seed: int = 0) -> Any:
     asked = {name: offered[name]() for name in _required(factory) & offered.keys()}
     try:
-        with _seeded():
+        with seeded(seed):
             return factory(**asked | point)
     except Exception as error:
         raise WorkbenchError(f"{spec} failed: {one_line(error)}") from error
 
 
 @contextlib.contextmanager
-def _seeded() -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Random weights are then the same in a model, its port and the next run. The generators are put back after."""
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        random.seed(0)
-        np.random.seed(0)
+        random.seed(seed)
+        np.random.seed(seed)
         if importlib.util.find_spec("torch"):
             import torch
 
             gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
             stack.enter_context(torch.random.fork_rng(gpus))
-            torch.default_generator.manual_seed(0)
+            torch.default_generator.manual_seed(seed)
             if gpus:
-                torch.cuda.manual_seed_all(0)
+                torch.cuda.manual_seed_all(seed)
         yield

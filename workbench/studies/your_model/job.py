@@ -3,18 +3,19 @@
 import dataclasses
 from typing import Any
 
-from workbench import files, hardware, parameters, ports, roofline
+from workbench import files, hardware, parameters, ports, roofline, targets
 from workbench.errors import RunWarning, WorkbenchError, require
+from workbench.precision.policy import Policy, read_policy
 from workbench.roofline import Card
 from workbench.run import Run
 from workbench.session import BACKENDS, Session, open_session
+from workbench.studies.your_model import precision
 from workbench.studies.your_model.factories import call_model, call_port
 from workbench.studies.your_model.function_side import DumpSide, FunctionSide
 from workbench.studies.your_model.params import EXAMPLE, Params, Point, is_onnx
 from workbench.studies.your_model.sides import Reference, Side
 
 NATIVE = {"cpu": ("float32", "bf16", "fp16"), "cuda": ("float32", "bf16", "fp16", "tf32")}  # as torch runs a module
-MOCK_BOARD = "p150"
 
 
 @dataclasses.dataclass(repr=False)
@@ -23,6 +24,17 @@ class Job:
     session: Session  # the tested side's
     target: Card | None
     sessions: dict[str, Session]
+    policy: Policy | None = None
+
+    @property
+    def tiled(self) -> bool:
+        """Tenstorrent holds weights in whole tiles."""
+        return self.target is not None and self.target.kind == "tt"
+
+    @property
+    def tolerance(self) -> float | None:
+        """None leaves it to the format."""
+        return self.run.params.tolerance or (self.policy.tolerance if self.policy else None)
 
     def session_of(self, framework: str) -> Session:
         """Beside a Tenstorrent port, the reference runs on the host."""
@@ -46,7 +58,11 @@ def prepare(run: Run[Params]) -> Job:
     spec = p.device
     if p.dry_run:
         spec = "tt-mock" if framework == "ttnn" else "cpu"
-    target = p.target or (MOCK_BOARD if spec == "tt-mock" else None)
+    target = p.target
+    needs_a_target = p.dry_run or spec == "tt-mock" or (p.error_budget and not p.formats)
+    if target == "auto" or (target is None and needs_a_target):
+        target = targets.in_hand(p.device)
+    policy = read_policy(p.policy) if p.policy else None
     card = roofline.card(target) if target else None
     options = {"target": target} if spec == "tt-mock" and "tt" in BACKENDS[framework][1] else {}
     session = run.adopt(open_session(spec, framework, **options))
@@ -60,7 +76,7 @@ def prepare(run: Run[Params]) -> Job:
     if p.model != EXAMPLE:
         run.record["weights"] = "the file's" if is_onnx(p.model) else "the factory's"
     run.save()
-    return Job(run, session, card, {framework: session})
+    return Job(run, session, card, {framework: session}, policy)
 
 
 def _describe(spec: str) -> str:
@@ -74,39 +90,46 @@ def load_sides(job: Job, point: Point | None = None) -> tuple[Reference, Side]:
     """The reference, and what is tested against it, at one point of the sweep: by default the first."""
     p = job.run.params
     point = {name: (point or p.points[0])[name] for name in p.sweep or ()}
-    reference = _reference(job, point)
-    if p.device_taps:
-        return reference, DumpSide(p.device_taps, reference, p.dtype, p.tap_names or {})
-    if p.port:
-        return reference, _port(job, reference, point)
-    if _is_module(getattr(reference, "module", None)):
-        if job.session.framework != "torch":
-            raise WorkbenchError(f"{p.model} gives a torch module: give port, its version in {job.session.framework}")
-        return reference, _torch_version(job, reference, p.dtype or "bf16", "")
-    if p.dtype in (None, reference.dtype):
-        return reference, reference
-    return reference, _emulated(reference, p.dtype or "", "")
+    reference = load_reference(job, point)
+    return reference, _tested(job, reference, point)
 
 
-def _reference(job: Job, point: Point) -> Reference:
+def _tested(job: Job, reference: Reference, point: Point) -> Side:
     p = job.run.params
+    if p.device_taps:
+        dump = DumpSide(p.device_taps, reference, p.dtype, p.tap_names or {})
+        return _judged_by_policy(job, dump, reference)
+    if p.port:
+        return _port(job, reference, point)
+    is_torch = _is_module(getattr(reference, "module", None))
+    if is_torch and job.session.framework != "torch":
+        raise WorkbenchError(f"{p.model} gives a torch module: give port, its version in {job.session.framework}")
+    if is_torch and not job.policy:
+        return _torch_version(job, reference, p.dtype or "bf16", "")
+    return _emulated(job, reference, "")
+
+
+def load_reference(job: Job, point: Point | None = None, seed: int = 0) -> Reference:
+    p = job.run.params
+    point = point or p.points[0]
     if is_onnx(p.model):
         given = files.read_npz(p.inputs) if p.inputs else None
-        return _onnx().read(parameters.find(p.model), given, job.session_of("onnxruntime"), point)
-    model, args, kwargs = call_model(p.model, point, {"session": lambda: job.session})
+        return _onnx().read(parameters.find(p.model), given, job.session_of("onnxruntime"), point, seed)
+    model, args, kwargs = call_model(p.model, point, {"session": lambda: job.session}, seed)
     if not _is_module(model):
         if p.framework is None and job.session.framework == "onnxruntime":
             raise WorkbenchError(f"{p.model} gives a function, which cannot be the reference of an ONNX port")
         side: Reference = FunctionSide(model, args, kwargs, job.session, None if p.port else p.dtype)
         side.name = side.dtype
         return side
-    if not p.dry_run:
-        hardware.require_memory(16 * sum(x.numel() for x in model.parameters()), f"{p.model}, in four copies,")
     session: Any = job.session_of("torch")
-    given_side = _torch().TorchSide(p.model, "float32", model, args, kwargs)
-    given_side.session = session
-    on_meta = p.dry_run and any(x.is_meta for x in model.parameters())
-    return given_side.cast("float32", "float32", "meta" if on_meta else session.torch_device)
+    as_given = _torch().TorchSide(p.model, "float32", model, args, kwargs, session).initialised()
+    weights = list(as_given.module.parameters())
+    if p.dry_run and any(x.is_meta for x in weights):
+        return as_given.cast("float32", "float32", "meta")
+    copies = 1 if p.dry_run and not p.error_budget else 4
+    hardware.require_memory(4 * copies * sum(x.numel() for x in weights), f"{p.model}, with its copies,")
+    return as_given.cast("float32", "float32", session.torch_device)
 
 
 def _port(job: Job, reference: Any, point: Point) -> Side:
@@ -116,9 +139,10 @@ def _port(job: Job, reference: Any, point: Point) -> Side:
         side = _onnx().read(parameters.find(p.port), reference.named_inputs(), job.session)
         side.names = p.tap_names or {}
         side.name = f"port in {side.dtype}"
-        return side if p.dtype in (None, side.dtype) else _emulated(side, p.dtype or "", "port in ")
+        return _emulated(job, side, "port in ")
 
     offered = {"session": lambda: job.session, "weights": reference.weight_values, "dtype": lambda: p.dtype}
+    offered["policy"] = lambda: job.policy
     is_torch = _is_module(getattr(reference, "module", None))
     if is_torch:
         offered["model"] = lambda: reference.cast("", "float32", reference.device).module
@@ -126,11 +150,15 @@ def _port(job: Job, reference: Any, point: Point) -> Side:
     if not _is_module(made):
         side = FunctionSide(made, reference.args, reference.kwargs, job.session, p.dtype, p.tap_names)
         side.name = f"port in {side.dtype}"
-        return side
+        return _judged_by_policy(job, side, reference)
     if not is_torch or job.session.framework != "torch":
         raise WorkbenchError(f"{p.port} gives a torch module, which needs framework=torch and a torch module as model")
     port = reference.port_of(made, p.tap_names)
     own = port.as_given(job.session.torch_device)  # type: ignore[attr-defined]
+    if job.policy and own:
+        return _judged_by_policy(job, own, reference)
+    if job.policy:
+        return _emulated(job, port.cast("port in float32", "float32", reference.device), "port in ")
     if own is None or (p.dtype and own.dtype in NATIVE["cpu"] and not own.is_quantised):
         return _torch_version(job, port, p.dtype or "bf16", "port in ")
     if p.dtype not in (None, own.dtype):
@@ -161,10 +189,36 @@ def _torch_version(job: Job, given: Any, dtype: str, prefix: str) -> Side:
     return emulated
 
 
-def _emulated(side: Reference, dtype: str, prefix: str) -> Side:
+def _emulated(job: Job, side: Reference, prefix: str) -> Side:
+    """In the run's policy or dtype; as it is where there is neither."""
+    dtype = job.run.params.dtype or side.dtype
+    if job.policy is None and dtype == side.dtype:
+        return side
     if side.dtype != "float32":
-        raise WorkbenchError(f"the graph is already in {side.dtype}, and only a float32 one can be emulated in {dtype}")
-    return side.in_format(prefix + dtype, dtype)
+        raise WorkbenchError(f"it is already in {side.dtype}, and only a float32 model can be put in another format")
+    if job.policy is None:
+        return side.in_format(prefix + dtype, dtype)
+    chosen = _formats(job, job.policy, side)
+    return side.in_formats(f"{prefix}policy {job.policy.name}", chosen, precision.activations_of(job.policy.others))
+
+
+def _judged_by_policy(job: Job, side: Side, reference: Reference) -> Side:
+    """A port that has put its own weights in the policy's formats may err as much as those explain."""
+    if job.policy:
+        side.declared = (_formats(job, job.policy, reference), precision.activations_of(job.policy.others))
+        side.notes = [note for note in side.notes if note.kind != "assumed_dtype"]
+    return side
+
+
+def _formats(job: Job, policy: Policy, side: Reference) -> precision.Formats:
+    weights = side.weights()
+    for unused in policy.unused(weights):
+        job.run.warn(unused, "parameter")
+    chosen = {name: policy.dtype_of(name, weight.shape) for name, weight in weights.items()}
+    if policy.block_matrices and policy.block_matrices not in chosen.values():
+        text = f"the policy {policy.name} has block_matrices, which applies only to GR00T: name yours in overrides"
+        job.run.warn(text, "parameter")
+    return chosen
 
 
 def _torch() -> Any:

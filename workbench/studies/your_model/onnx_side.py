@@ -127,12 +127,15 @@ class OnnxSide(Reference):
     def named_inputs(self) -> dict[str, Any]:
         return dict(self.feeds)
 
+    def on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "OnnxSide":
+        return OnnxSide(self.model, self.source, dict(zip(self.feeds, args, strict=True)), self.session)
+
     def emulated(self, chosen: Formats, activations: str = "bf16") -> "OnnxSide":
         return Emulated(self, chosen, activations)
 
-    def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
+    def own_rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
         if self.dtype not in ("int8", "int4"):
-            return super().rounding(weights)
+            return super().own_rounding(weights)
         chosen = precision.uniform(weights, precision.stand_in(self.dtype))
         static = any(node.op_type == "QuantizeLinear" for node in onnx_graphs.activations(self.model).values())
         return chosen, COARSE_INT8 if static else "bf16"
@@ -154,10 +157,10 @@ class Emulated(OnnxSide):
     def capture(self) -> None:
         return None
 
-    def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
+    def own_rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
         if weights.keys() == self.chosen.keys():
             return self.chosen, self.activations
-        return super().rounding(weights)
+        return super().own_rounding(weights)
 
 
 def _as_taps(tensors: Arrays) -> Arrays:
@@ -181,19 +184,21 @@ def _feeds(model: Any, given: Mapping[str, Any], source: Path | None) -> Arrays:
     return {x.name: arrays.to_numpy(value).astype(_numpy_type(x)) for x, value in zip(declared, values, strict=True)}
 
 
-def read(path: Path, given: Mapping[str, Any] | None, session: Any, point: Point | None = None) -> OnnxSide:
+def read(
+    path: Path, given: Mapping[str, Any] | None, session: Any, point: Point | None = None, seed: int = 0
+) -> OnnxSide:
     """With no `given` inputs they are made up, with the free axes at the sizes in `point`."""
     model = ort_files.read_model(path)
     if given is not None:
         return OnnxSide(model, path, given, session)
-    side = OnnxSide(model, path, _made_up(model, point or {}), session)
+    side = OnnxSide(model, path, _made_up(model, point or {}, seed), session)
     text = "the inputs are seeded random numbers, on which errors may differ from real ones; give inputs=FILE.npz"
     side.notes.append(RunWarning("made_up_inputs", text))
     return side
 
 
-def _made_up(model: Any, point: Point) -> Arrays:
-    rng = np.random.default_rng(0)
+def _made_up(model: Any, point: Point, seed: int) -> Arrays:
+    rng = np.random.default_rng(seed)
     tables = {tensor.name: tensor.dims[0] for tensor in model.graph.initializer if tensor.dims}
     lookups = [node for node in model.graph.node if node.op_type == "Gather" and node.input[0] in tables]
     rows = {node.input[1]: tables[node.input[0]] for node in lookups}

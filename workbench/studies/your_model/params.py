@@ -12,7 +12,8 @@ import pydantic
 from workbench import parameters
 from workbench.dumps import TapNames
 from workbench.errors import WorkbenchError
-from workbench.parameters import AnyPath, ExistingPath, Format, checked, one_of
+from workbench.parameters import AnyPath, ExistingPath, Format, ListOf, checked, one_of
+from workbench.precision.policy import PolicyName
 from workbench.rows import TIMES
 
 EXAMPLE = "workbench.studies.your_model.example:factory"
@@ -57,6 +58,9 @@ class Params(parameters.Params):
     model: Annotated[str, pydantic.BeforeValidator(lambda spec: spec or EXAMPLE)]
     framework: Annotated[str, one_of("torch", "jax", "ttnn", "onnxruntime")] | None
     dtype: Format | None
+    policy: PolicyName | None
+    error_budget: pydantic.PositiveFloat | None
+    formats: ListOf[Format] | None
     tolerance: pydantic.PositiveFloat | None
     inputs: ExistingPath | None
     device_taps: ExistingPath | None
@@ -76,8 +80,10 @@ class Params(parameters.Params):
             raise ValueError("tap_names describes your taps: give device_taps or port too")
         if self.device_taps and (self.sweep or self.dry_run):
             raise ValueError("a dump is of one run, so device_taps takes neither sweep nor dry_run")
-        if self.dry_run and not self.target:
-            raise ValueError("dry_run needs a target, such as thor or p150")
+        if self.policy and self.dtype:
+            raise ValueError("give dtype or policy, not both")
+        if self.formats and not self.error_budget:
+            raise ValueError("formats are those that a search may use: give error_budget too")
         if self.inputs and (self.sweep or not is_onnx(self.model)):
             raise ValueError("inputs is for a model that is an ONNX file, with no sweep; a factory returns its own")
         if is_onnx(self.port or self.model) and self.framework not in (None, "onnxruntime"):

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from workbench import display, plots
+from workbench.record import Row
+from workbench.roofline import Card
 from workbench.work import Work
 
 MOST_BARS = 7
@@ -28,6 +30,18 @@ def work_split(work: Work | None) -> plots.Plot | None:
         plots.bars(ax, shown, unit)
         ax.set(title=title, ylim=(max(len(shown), 4) - 0.5, -0.5))
     return fig
+
+
+def on_roofline(planned: Work | None, target: Card | None) -> plots.Plot | None:
+    if planned is None or target is None:
+        return None
+    return plots.work_on_roofline(planned, target.ceilings())
+
+
+def times(*rows: Row | None) -> plots.Plot | None:
+    """Those of the rows that have a time."""
+    timed = [row for row in rows if row and row.get("median_ms")]
+    return plots.time_against_floor(display.table(timed), by=["variant"])
 
 
 @plots.styled

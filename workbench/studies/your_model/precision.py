@@ -1,5 +1,6 @@
 """A format for each weight, by name: what it does to values, and to the counted work."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -55,6 +56,13 @@ def stand_in(dtype: str) -> str:
 def uniform(weights: Mapping[str, Weight], dtype: str) -> dict[str, str]:
     """Every matrix in `dtype`, and biases and norms in the activations' format."""
     return {name: dtype if weight.is_matrix else activations_of(dtype) for name, weight in weights.items()}
+
+
+def main_format(weights: Mapping[str, Weight], chosen: Formats) -> str | None:
+    sizes: collections.Counter[str] = collections.Counter()
+    for name, dtype in chosen.items():
+        sizes[dtype] += weights[name].nbytes
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def rounded(x: np.ndarray, dtype: str) -> np.ndarray:

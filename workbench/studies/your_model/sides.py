@@ -37,6 +37,7 @@ class Side:
     numerics = "native"
     has_values = True  # the mock computes only zeros
     may_omit_outputs = False
+    declared: tuple[Formats, str] | None = None  # by a policy: the formats of its weights, and of its activations
 
     def __init__(self, name: str, dtype: str) -> None:
         self.name = name
@@ -66,12 +67,19 @@ class Side:
 
     def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
         """The formats, of the reference's `weights` and of activations, that explain this side's error."""
+        return self.declared or self.own_rounding(weights)
+
+    def own_rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
         dtype = precision.REORDERED if self.dtype == "float32" else self.dtype
         return precision.uniform(weights, dtype), precision.activations_of(dtype)
 
     def in_float32(self, reference: "Reference") -> tuple["Reference", "Side"] | None:
         """The same pair without the rounding, under which a small fault would hide. None where it cannot be had."""
         return None
+
+    def other_settings(self, reference: "Reference") -> dict[str, str]:
+        """By the reference's module, how this side's is known to be set up otherwise."""
+        return {}
 
     def __repr__(self) -> str:
         return f"{self.name} ({self.numerics})"
@@ -88,6 +96,16 @@ class Reference(Side):
     def tapped(self) -> tuple[Arrays, dict[str, Origin]]:
         """Its own taps, and where each is from."""
         return self.discover()
+
+    @property
+    def has_fast_path(self) -> bool:
+        return False
+
+    def tapped_outputs(self) -> Arrays:
+        """Its outputs in that run, which is not compiled and takes no fast path."""
+        taps, origins = self.tapped
+        roots = [tap for tap, origin in origins.items() if origin.module == ROOT and not origin.is_input]
+        return {output_name(origins[tap].path): taps[tap] for tap in roots}
 
     def discover(self) -> tuple[Arrays, dict[str, Origin]]:
         raise NotImplementedError
@@ -110,6 +128,10 @@ class Reference(Side):
     def named_inputs(self) -> dict[str, Any]:
         return {str(i): x for i, x in enumerate(self.args)} | self.kwargs
 
+    def on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Reference":
+        """The same model, on other inputs."""
+        raise NotImplementedError
+
     def emulated(self, chosen: Formats, activations: str = "bf16") -> "Reference":
         """The same model, with each weight rounded to its chosen format. The arithmetic stays float32."""
         return self
@@ -128,11 +150,17 @@ class Reference(Side):
 
     def in_format(self, name: str, dtype: str) -> "Reference":
         """The same model with every matrix in `dtype`, emulated."""
-        side = self.emulated(precision.uniform(self.weights(), dtype), precision.activations_of(dtype))
-        if side is self:
-            raise WorkbenchError(f"the weights of a function cannot be reached, so it cannot be emulated in {dtype}")
-        side.name = name
+        side = self.in_formats(name, precision.uniform(self.weights(), dtype), precision.activations_of(dtype))
         side.dtype = dtype
+        return side
+
+    def in_formats(self, name: str, chosen: Formats, activations: str) -> "Reference":
+        """Emulated. Its dtype is the format that holds most of its weights."""
+        side = self.emulated(chosen, activations)
+        if side is self:
+            raise WorkbenchError(f"the weights of a function cannot be reached, so it cannot be emulated as {name}")
+        side.name = name
+        side.dtype = precision.main_format(self.weights(), chosen) or activations
         return side
 
 

@@ -62,8 +62,10 @@ def emulate(module: nn.Module, chosen: Formats, activations: str = "bf16") -> nn
 
 
 def _rounded(dtype: str, x: Any) -> Any:
-    if not torch.is_tensor(x) or not x.is_floating_point() or x.is_nested or dtype == "float32":
+    if not torch.is_tensor(x) or not x.is_floating_point() or dtype == "float32":
         return x
+    if x.is_nested:
+        return torch.nested.as_nested_tensor([_rounded(dtype, part) for part in x.unbind()], layout=x.layout)
     return torch.empty_like(x).copy_(torch.from_numpy(precision.rounded(arrays.to_numpy(x), dtype)))
 
 
@@ -80,7 +82,8 @@ def _round_operand(dtype: str, part: nn.Module, args: tuple[Any, ...]) -> Any:
         return None
     x = args[0]
     if not isinstance(part, nn.modules.conv._ConvNd):
-        return _rounded(dtype, x), *args[1:]
+        rounded = _rounded(dtype, x)
+        return tuple(rounded if arg is x else arg for arg in args)  # self-attention is given it three times
     if dtype == "int8":  # a convolution sums over places, so they must share a scale
         return _rounded(dtype, x.flatten(1)).reshape(x.shape), *args[1:]
     return _rounded(dtype, x.movedim(1, -1)).movedim(-1, 1), *args[1:]
@@ -134,7 +137,7 @@ def _inner_tensors(x: torch.Tensor) -> Iterator[torch.Tensor]:
 
 @contextlib.contextmanager
 def rounded_scores(dtype: str) -> Iterator[None]:
-    """Attention as it is written by hand, with its scores in `dtype`. A fused kernel keeps them wider, and errs less."""
+    """Attention as it is written by hand, with its scores in `dtype`. A fused kernel errs less."""
     with attention.sdpa_kernel(attention.SDPBackend.MATH), _RoundedScores(dtype):
         yield
 

@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,7 +19,7 @@ from workbench.devices.torch_session import float32_precision
 from workbench.errors import RunWarning, WorkbenchError, one_line
 from workbench.localise import Graph
 from workbench.session import Session
-from workbench.studies.your_model import precision, torch_copies, torch_formats, torch_taps
+from workbench.studies.your_model import factories, precision, torch_copies, torch_formats, torch_taps
 from workbench.studies.your_model.precision import COARSE_INT8, Formats, Weight
 from workbench.studies.your_model.sides import Arrays, Origin, Reference, Side, named_outputs
 from workbench.studies.your_model.torch_formats import HALVES
@@ -26,25 +28,28 @@ from workbench.trace import Trace
 from workbench.work import Work
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class TorchSide(Reference):
     """A module and its example inputs, in one format on one device."""
 
+    name: str
+    dtype: str
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     session: Session | None = None
     port: "TorchSide | None" = None  # the user's port as it was given, if this is a version of one
+    names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its modules' names: the reference's
 
-    def __init__(self, name: str, dtype: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super().__init__(name, dtype)
-        self._module = module
-        self.args = args
-        self.kwargs = kwargs
-        self.names: Mapping[str, str] = {}  # its modules' names: the reference's
+    def __post_init__(self) -> None:
+        super().__init__(self.name, self.dtype)
 
     @property
-    def module(self) -> nn.Module:
-        return self._module
+    def runnable(self) -> nn.Module:
+        return self.module
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        return self.runnable(*args, **kwargs)
 
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """New copies, since a call may write to them."""
@@ -60,16 +65,13 @@ class TorchSide(Reference):
         except Exception as error:
             raise WorkbenchError(f"the model fails in {self.name}: {one_line(error)}") from error
 
-    def _inherit(self, other: "TorchSide") -> None:
-        self.session = other.session
-        self.port = other.port
-        self.names = other.names
+    def on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "TorchSide":
+        return dataclasses.replace(self, args=args, kwargs=kwargs)
 
     def port_of(self, module: nn.Module, names: Mapping[str, str] | None = None) -> "TorchSide":
         """The user's changed module as it was given, on this side's inputs. `cast` gives a version that can run."""
-        port = TorchSide("port", "float32", module, self.args, self.kwargs)
-        port.session = self.session
-        port.names = names or {}
+        port = TorchSide("port", "float32", module, self.args, self.kwargs, self.session, names=names or {})
+        port = port.initialised()
         port.port = port
         return port
 
@@ -101,7 +103,20 @@ class TorchSide(Reference):
 
     @property
     def is_quantised(self) -> bool:
-        return bool(torch_formats.quantised(self._module))
+        return bool(torch_formats.quantised(self.module))
+
+    @property
+    def has_fast_path(self) -> bool:
+        return any(isinstance(part, nn.TransformerEncoder) for part in self.module.modules())
+
+    def initialised(self) -> "TorchSide":
+        """With the weights that lazy modules draw in their first call."""
+        if not any(map(nn.parameter.is_lazy, self.module.parameters())):
+            return self
+        side = dataclasses.replace(self, module=torch_copies.duplicate(self.module))
+        with factories.seeded(0):
+            side.try_out()
+        return side
 
     def try_out(self) -> None:
         with self.running(), torch_taps.uncompiled():
@@ -121,20 +136,19 @@ class TorchSide(Reference):
 
         module = torch_copies.duplicate(self.module)
         torch_copies.move(module, device)
-        side = TorchSide(name, dtype, module, *arrays.map_tensors(move, (self.args, self.kwargs)))
-        side._inherit(self)
-        return side
+        args, kwargs = arrays.map_tensors(move, (self.args, self.kwargs))
+        return TorchSide(name, dtype, module, args, kwargs, self.session, self.port, self.names)
 
     @property
     def device(self) -> Any:
-        tensors = [*self._module.parameters(), *arrays.tensors((self.args, self.kwargs))]
+        tensors = [*self.module.parameters(), *arrays.tensors((self.args, self.kwargs))]
         return next((x.device for x in tensors if torch.is_tensor(x)), "cpu")
 
     def count(self, tiled: bool = False) -> Work:
         if tiled and self.dtype in DTYPES and not self.is_quantised:
-            return self.cast(self.name, "float32", self.device).in_format(self.name, self.dtype).count(tiled) or Work(
-                []
-            )
+            wide = self.cast(self.name, "float32", self.device)
+            chosen = precision.uniform(wide.weights(), self.dtype)
+            return wide.emulated(chosen, precision.activations_of(self.dtype)).count(tiled)
         args, kwargs = self.inputs()
         with self.running():
             return counting.count(self.module, *args, **kwargs)
@@ -150,7 +164,7 @@ class TorchSide(Reference):
 
     def _record(self, recorder: Recorder) -> Recorder:
         with self.running():
-            recorder.run(self.module, self, *self.inputs(), self.names)
+            recorder.run(self.runnable, self, *self.inputs(), self.names)
         return recorder
 
     def discover(self) -> tuple[Arrays, dict[str, Origin]]:
@@ -182,10 +196,10 @@ class TorchSide(Reference):
     def emulated(self, chosen: Formats, activations: str = "bf16") -> "TorchSide":
         return Emulated(self, chosen, activations)
 
-    def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
+    def own_rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
         packed = torch_formats.quantised(self.module)
         if not packed:
-            return super().rounding(weights)
+            return super().own_rounding(weights)
         owners = {torch_taps.renamed(plain_name(path), self.names): dtype for path, dtype in packed.items()}
         own = {torch_taps.renamed(plain_name(name), self.names) for name, _ in self.module.named_parameters()}
         chosen = precision.uniform(weights, "bf16")
@@ -204,6 +218,17 @@ class TorchSide(Reference):
             text = f"the port was not checked in float32, so a small fault may hide under the rounding: {error}"
             self.notes.append(RunWarning("no_float32", text))
             return None
+
+    def other_settings(self, reference: Reference) -> dict[str, str]:
+        """Beside a large variance, a wrong epsilon changes less than float32's rounding does."""
+        if self.port is None or not isinstance(reference, TorchSide):
+            return {}
+        wanted = _epsilons(reference.module, {})
+        found = {}
+        for name, own in _epsilons(self.module, self.names).items():
+            if name in wanted and not math.isclose(own, wanted[name], rel_tol=0.01):
+                found[name] = f"its epsilon is {own:g}, and the reference's {wanted[name]:g}"
+        return found
 
     def _widened(self, port: "TorchSide", reference: Reference) -> tuple[Reference, Side]:
         """Where the port holds the reference's weights already rounded, the reference gets them so too."""
@@ -227,6 +252,15 @@ class TorchSide(Reference):
         return reference.emulated(chosen, "float32") if chosen else reference, wide
 
 
+def _epsilons(module: nn.Module, names: Mapping[str, str]) -> dict[str, float]:
+    found = {}
+    for path, part in module.named_modules():
+        for attribute in ("eps", "epsilon", "variance_epsilon"):
+            if isinstance(vars(part).get(attribute), float):
+                found[torch_taps.renamed(plain_name(path), names)] = vars(part)[attribute]
+    return found
+
+
 def _rounding_of(x: torch.Tensor, original: torch.Tensor) -> str | None:
     """The format to which `original` must be rounded to give `x`."""
     x = x.detach().to(original.device, original.dtype)
@@ -244,14 +278,16 @@ class Emulated(TorchSide):
     numerics = "emulated"
 
     def __init__(self, exact: TorchSide, chosen: Formats, activations: str) -> None:
-        super().__init__(f"emulated {exact.name}", exact.dtype, exact.module, exact.args, exact.kwargs)
-        self._inherit(exact)
+        name = f"emulated {exact.name}"
+        super().__init__(
+            name, exact.dtype, exact.module, exact.args, exact.kwargs, exact.session, exact.port, exact.names
+        )
         self.exact = exact
         self.chosen = chosen
         self.activations = activations
 
     @functools.cached_property
-    def module(self) -> nn.Module:
+    def runnable(self) -> nn.Module:
         return torch_formats.emulate(self.exact.module, self.chosen, self.activations)
 
     def count(self, tiled: bool = False) -> Work:
@@ -261,12 +297,12 @@ class Emulated(TorchSide):
         return None
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        module = self.module
+        module = self.runnable
         scores = self.activations if self.activations != COARSE_INT8 else "bf16"
         with torch_taps.uncompiled(), torch_formats.rounded_scores(scores):
             return module(*args, **kwargs)
 
-    def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
-        if self.port is None:
+    def own_rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
+        if self.port is None or self.chosen.keys() == weights.keys():
             return self.chosen, self.activations
-        return super().rounding(weights)
+        return super().own_rounding(weights)

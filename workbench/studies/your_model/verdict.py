@@ -9,7 +9,7 @@ from workbench import accuracy, hardware, localise, moved_work, wording
 from workbench.accuracy import Check, check_close
 from workbench.errors import RunWarning, WorkbenchError
 from workbench.record import Row
-from workbench.studies.your_model import precision
+from workbench.studies.your_model import padding, precision
 from workbench.studies.your_model.sides import IN_OBJECT, ROOT, Arrays, Reference, Side
 
 # By the format of the activations: the least error that a module is expected to have, and the output's least tolerance.
@@ -17,6 +17,7 @@ ROUNDING = {precision.REORDERED: 1.5e-6, "float32": 1.5 * 2.0**-11, "fp16": 1.5 
 TOLERANCE = {"float32": 1e-4, "tf32": 0.005, "fp16": 0.005}
 FACTOR = 4  # a module may be many ops, each of which rounds; the emulation rounds once
 ROOM = 3  # the output may err this many times as much as the emulation's
+LARGE_ERROR = 0.1  # one that the format explains, and of which the user is still warned
 MOST_TOLERANCE = 0.5  # beyond this no format explains an error: the answer is lost
 
 
@@ -36,16 +37,48 @@ def check_outputs(
         text = f"{wording.some(omitted)} of the reference's outputs was not compared, since {tested.name} lacks it"
         tested.notes.append(RunWarning("not_compared", text))
 
-    usual = tolerance or TOLERANCE.get(tested.dtype, accuracy.TOLERANCE)
+    if padding.find(reference.named_inputs()) is not None:
+        tested.notes.append(RunWarning("padding", "the places that the input's mask marks as padding are not compared"))
+
+    check = _worst_output(pairs, expected, reference, tested, tolerance)
+    if not check.passed and (plain := _without_fast_path(expected, reference)):
+        again = _worst_output(pairs, plain, reference, tested, tolerance or usual_tolerance(tested.dtype))
+        if again.passed:
+            text = "the reference gives other outputs on torch's fast path, so it was compared without that path"
+            tested.notes.append(RunWarning("fast_path", text))
+            check = again
+    if tolerance is None and check.passed and (check.rel_l2 or 0) > LARGE_ERROR:
+        text = (
+            f"{tested.name} errs by {check.rel_l2:.0%}, which rounding explains; give tolerance to set your own limit"
+        )
+        tested.notes.append(RunWarning("large_error", text))
+    return check
+
+
+def usual_tolerance(dtype: str) -> float:
+    return TOLERANCE.get(dtype, accuracy.TOLERANCE)
+
+
+def _worst_output(
+    pairs: Arrays, expected: Arrays, reference: Reference, tested: Side, tolerance: float | None
+) -> Check:
+    pairs = padding.outputs_without(pairs, expected, reference)
+    usual = tolerance or usual_tolerance(tested.dtype)
     checks = {name: check_output(x, expected[name], usual) for name, x in pairs.items()}
     if tolerance is None and not all(checks.values()):
-        emulated = reference.explaining(tested).outputs() or {}
+        emulated = padding.outputs_without(reference.explaining(tested).outputs() or {}, expected, reference)
         for name in pairs.keys() & emulated.keys():
             explained = _explained(check_close(emulated[name], expected[name]))
             checks[name] = check_output(pairs[name], expected[name], min(max(usual, explained), MOST_TOLERANCE))
-    if len(checks) == 1:
-        return checks.popitem()[1]
-    return accuracy.worst({f"output {name}": check for name, check in checks.items()})
+    return accuracy.worst({f"output {name}" if len(checks) > 1 else "": check for name, check in checks.items()})
+
+
+def _without_fast_path(expected: Arrays, reference: Reference) -> Arrays | None:
+    """torch's TransformerEncoder fills padding with zeros on its fast path alone."""
+    if not reference.has_fast_path:
+        return None
+    plain = reference.tapped_outputs()
+    return {name: plain[name].reshape(x.shape) if name in plain else x for name, x in expected.items()}
 
 
 def check_output(found: np.ndarray, wanted: np.ndarray, tolerance: float) -> Check:
@@ -86,6 +119,16 @@ def compare_taps(reference: Reference, tested: Side) -> list[Row]:
     _require_repeatable(reference)
     if tested is reference:
         return []
+    rows = _compare_taps(reference, tested)
+    settings = tested.other_settings(reference)
+    for before, row in zip([{}, *rows], rows, strict=False):
+        if row["tap"] in settings and row["status"] == "ok" and "moved_to" not in before:
+            reason = f"{settings[row['tap']]}, though this input hides it"
+            row |= {"status": "wrong", "reason": reason, "judged_in": None}
+    return rows
+
+
+def _compare_taps(reference: Reference, tested: Side) -> list[Row]:
     if wide := tested.in_float32(reference):
         rows = _localise(reference, *wide)
         if localise.first_bad(rows):
@@ -122,6 +165,11 @@ def _localise(reference: Reference, exact: Reference, tested: Side, unused: set[
     emulation = reference.explaining(tested)
     usable = {tap: x for tap, x in found.items() if tap in expected and _can_replace(x, expected[tap])}
     judged: dict[frozenset[str], list[Row]] = {}
+    padded = padding.find(reference.named_inputs())
+    places = {tap: padding.places(x, padded) for tap, x in expected.items()}
+
+    def unpadded(taps: Arrays, wanted: Arrays) -> Arrays:
+        return {tap: padding.left_out(x, wanted[tap], places[tap]) for tap, x in taps.items() if tap in wanted}
 
     def judge(freed: set[str]) -> list[Row]:
         if frozenset(freed) not in judged:
@@ -129,11 +177,11 @@ def _localise(reference: Reference, exact: Reference, tested: Side, unused: set[
             local = exact.taps(reference, forced)
             sound = emulation.taps(reference, _rounded(forced, activations))
             judged[frozenset(freed)] = localise.localise(
-                found,
+                found | unpadded(found, expected),
                 expected,
-                local={tap: x for tap, x in found.items() if tap in local},
+                local=unpadded(found, local),
                 exact=local,
-                sound=_rounded(sound, activations),
+                sound=unpadded(_rounded(sound, activations), local),
                 floor=ROUNDING.get(activations, ROUNDING["bf16"]),
                 factor=FACTOR,
             )

@@ -1,0 +1,136 @@
+"""The precision search, and policies, on a user's model."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from support import Result
+from torch import nn
+from your_models import judge, run_notebook, settings
+
+import workbench as wb
+from workbench.precision.search import search
+from workbench.studies import your_model
+from workbench.studies.your_model import other_inputs
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Residual(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.up = nn.Linear(32, 64)
+        self.down = nn.Linear(64, 32)
+        self.gain = gain
+
+    def forward(self, x):
+        return x + self.gain * self.down(self.up(x).tanh())
+
+
+def net():
+    return nn.Sequential(Residual(0.1), Residual(1.0)), torch.randn(64, 32)
+
+
+@pytest.fixture
+def emulator(tmp_path):
+    runs = []
+
+    def make(model, **params):
+        runs.append(wb.start_run("your_model", your_model.Params, settings(tmp_path, {"model": model, **params})))
+        job = your_model.prepare(runs[-1])
+        return your_model.budget.Emulator(job, your_model.load_sides(job)[0])
+
+    yield make
+    for run in runs:
+        run.finish("")
+
+
+@pytest.mark.slow
+def test_the_search_writes_a_policy_that_the_study_takes(tmp_path):
+    first = run_notebook(tmp_path / "a", model=net, target="p150", error_budget=0.02, dry_run=True)
+    found = first["summary"]["search"]
+    assert set(found["uniform"]) >= {"bf16", "bfp8_b", "bfp4_b"}
+    assert found["rel_l2"] <= 0.02 and found["total_bytes"] < found["uniform"]["bfp8_b"]["total_bytes"]
+    assert found["rel_l2"] != found["search_rel_l2"]
+    assert "only shows the method" in first["finding"]
+    chosen = {layer["layer"]: layer["dtype"] for layer in found["layers"]}
+    assert (chosen["0.up.weight"], chosen["1.up.weight"]) == ("bfp4_b", "bfp8_b")
+
+    written = Result(0, "", "", tmp_path / "a").folder / "policy.yaml"
+    assert yaml.safe_load(written.read_text())["overrides"] == chosen
+    second = run_notebook(tmp_path / "b", model=net, target="p150", policy=str(written))
+    assert (second["status"], second["summary"]["target_bytes"]) == ("ok", found["total_bytes"])
+    assert second["summary"]["rel_l2"] == pytest.approx(found["search_rel_l2"])
+    assert (second["summary"]["numerics"], second["summary"]["median_ms"]) == ("emulated", None)
+
+
+def test_the_search_is_near_enumeration_and_refuses_a_budget_out_of_reach(emulator):
+    model = emulator(net, error_budget=0.02, formats="bf16,int8,nvfp4")
+    sizes, rest = model.sizes()
+    assert sizes["0.up.weight"] == {"bf16": 4096, "int8": 2048, "nvfp4": 1152}
+    assert rest == 2 * 2 * (64 + 32)
+    found = search(model, sizes, 0.02, rest)
+    every = [dict(zip(sizes, chosen, strict=True)) for chosen in itertools.product(model.formats, repeat=4)]
+    every.sort(key=lambda each: model.work(each).total_bytes)
+    least = next(model.work(each).total_bytes for each in every if model.error(each, 0) <= 0.02)
+    assert least <= found.chosen.total_bytes <= 1.05 * least
+    with pytest.raises(wb.WorkbenchError, match=r"the smallest error is 0\.00\d+, with bf16"):
+        search(model, sizes, 1e-5, rest)
+
+
+def test_a_tight_budget_widens_the_activations(emulator):
+    model = emulator(net, error_budget=1e-5, target="thor")
+    assert model.others == "float32"
+    assert search(model, model.sizes()[0], 1e-5).held_out_error <= 1e-5
+
+
+@pytest.mark.parametrize(("rows", "source"), [(None, "another seed"), (8, "other rows"), (1, "noise and shuffling")])
+def test_held_out_inputs_are_not_the_searchs(emulator, rows, source):
+    layers, x = net()
+
+    def stored():
+        return layers, x[:rows]
+
+    def by_seed(seed=3):
+        return layers, x[seed : seed + 1]
+
+    samples = emulator(stored if rows else by_seed, error_budget=0.02).samples
+    seen = [{tuple(row.tolist()) for row in samples[number][0].args[0]} for number in range(6)]
+    assert not any(a & b for a, b in itertools.combinations(seen, 2))
+    assert source in samples.sources[1] and not samples.random_weights
+
+
+def test_masks_and_tokens_stay_valid_when_varied():
+    given = {"ids": np.arange(12).reshape(2, 6), "mask": np.tril(np.ones((2, 6)), 3), "bias": np.full(9, -1e9)}
+    given["bias"][:3] = (1, 2, 3)
+    _, varied = other_inputs.varied(((), given), 1)
+    assert np.array_equal(np.sort(varied["ids"]), given["ids"]) and not np.array_equal(varied["ids"], given["ids"])
+    assert other_inputs.same([varied["mask"], varied["bias"]], [given["mask"], given["bias"]])
+
+
+def test_an_onnx_file_is_searched(emulator, tmp_path):
+    torch.onnx.export(*net(), tmp_path / "net.onnx", dynamo=False)
+    model = emulator(str(tmp_path / "net.onnx"), error_budget=0.02, formats="bf16,bfp8_b,bfp4_b")
+    sizes, rest = model.sizes()
+    found = search(model, sizes, 0.02, rest)
+    assert found.held_out_error <= 0.02 and found.chosen.total_bytes < found.uniform["bfp8_b"].total_bytes
+    assert "only shows the method" not in model.finding(found)
+
+
+def test_a_port_is_judged_by_its_policy(tmp_path):
+    policy = tmp_path / "small.yaml"
+    policy.write_text("others: bf16\noverrides: {'0.*.weight': bfp4_b}\ntolerance: 0.2")
+
+    def rounding(names):
+        def port(model):
+            for name in names:
+                weight = model.get_parameter(name)
+                weight.data = torch.from_numpy(wb.formats.round_to(weight.detach().T, "bfp4_b")).T
+            return model.bfloat16()
+
+        return port
+
+    assert judge(tmp_path, net, rounding(["0.up.weight", "0.down.weight"]), policy=str(policy)).right
+    assert judge(tmp_path, net, rounding(["0.up.weight", "1.up.weight"]), policy=str(policy)).blamed == "1.up"
