@@ -20,7 +20,7 @@ def summary(
     found: Found | None = None,
 ) -> Row:
     bad = verdict.first_bad(taps) or {}
-    result = {name: row.get(name) for name in HEADLINE}
+    result: Row = {name: row.get(name) for name in HEADLINE}
     result["headline"] = {name: value for name, value in row.items() if not name.endswith("samples_ms")}
     result |= {f"first_bad_{name}": bad.get(name) for name in ("tap", "module", "node")}
     if speed is not None and row["status"] == "ok":

@@ -172,7 +172,10 @@ def _torch_version(job: Job, given: Any, dtype: str, prefix: str) -> Side:
     if not prefix and (dtype == "float32" or given.is_quantised):
         return given
     failure = None
-    if dtype in NATIVE[session.device.kind] and not job.run.params.dry_run:
+    native = set(NATIVE[session.device.kind])
+    if session.device.kind == "cuda":
+        native.intersection_update(session.native_dtypes())
+    if dtype in native and not job.run.params.dry_run:
         side = given.cast(prefix + dtype, dtype, session.torch_device)
         try:
             side.try_out()

@@ -125,6 +125,11 @@ def tables(module: nn.Module) -> dict[Slot, torch.Tensor]:
 def move(module: nn.Module, device: Any) -> None:
     module.to(device)
     _store({slot: x.to(device) for slot, x in tables(module).items() if x.device != torch.device(device)})
+    for part in module.modules():
+        for name, value in vars(part).items():
+            is_users = type(value) in (list, tuple, dict) and name not in ("_parameters", "_buffers")
+            if is_users and any(torch.is_tensor(x) and x.device != torch.device(device) for x in arrays.tensors(value)):
+                vars(part)[name] = arrays.map_tensors(lambda x: x.to(device) if torch.is_tensor(x) else x, value)
 
 
 def _store(tensors: dict[Slot, torch.Tensor]) -> None:
