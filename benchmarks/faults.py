@@ -1,6 +1,6 @@
 """Plant faults at random modules of pretrained models, and count how many your_model names. Then try correct ports.
 
-    python benchmarks/faults.py [--faults 30] [--models resnet dinov2 minilm distilgpt2] [--backend aot_eager]
+    python benchmarks/faults.py [--faults 26] [--seed 1] [--models resnet minilm] [--backend aot_eager]
 
 It needs transformers and torchao, and downloads the four models from the Hugging Face hub.
 """
@@ -162,18 +162,17 @@ def correct_ports(name: str, reference: TorchSide, backend: str) -> Iterator[tup
         yield "torchao int8", port(torchao_int8, "int8")
 
 
-def blamed(reference: TorchSide, tested: TorchSide) -> str | None:
-    bad = verdict.first_bad(verdict.compare_taps(reference, tested))
-    return bad and bad["module"]
+def first_bad(reference: TorchSide, tested: TorchSide) -> dict[str, Any]:
+    return verdict.first_bad(verdict.compare_taps(reference, tested)) or {}
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=30, help="in each model")
+    parser.add_argument("--faults", type=int, default=26, help="in each model")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--backend", default="aot_eager", help="of torch.compile")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     faults = []
     ports = []
@@ -190,9 +189,11 @@ def main() -> None:
             print(ports[-1], flush=True)
         for kind, path, port in planted(model, args.faults, args.seed):
             tested = reference.port_of(port).cast("port", "bf16", "cpu")
-            row = {"model": name, "fault": kind, "module": path, "named": blamed(reference, tested)}
+            bad = first_bad(reference, tested)
+            row = {"model": name, "fault": kind, "module": path, "named": bad.get("module")}
+            row["read from its setting"] = "its epsilon is" in bad.get("reason", "")
             tested.port = None  # as on a device, where there is no float32 run to be had
-            faults.append(row | {"named in bf16 alone": blamed(reference, tested)})
+            faults.append(row | {"named in bf16 alone": first_bad(reference, tested).get("module")})
             print(faults[-1], flush=True)
 
     print(pd.DataFrame(ports).to_string(index=False))

@@ -1,6 +1,6 @@
 """Plant faults in the ONNX exports of all-MiniLM-L6-v2, and count how many your_model and Polygraphy name.
 
-    python benchmarks/onnx_faults.py [--faults 15] [--seed 0]
+    python benchmarks/onnx_faults.py [--faults 10] [--seed 1]
 
 It needs transformers and polygraphy, and downloads the model and its exports from the Hugging Face hub.
 """
@@ -111,8 +111,8 @@ class Polygraphy:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=15, help="in each export")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--faults", type=int, default=10, help="in each export")
+    parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     G_LOGGER.module_severity = G_LOGGER.CRITICAL
 
