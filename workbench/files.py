@@ -44,7 +44,7 @@ def project_root() -> Path:
 
 def catalogue(folder: str, pattern: str) -> dict[str, Path]:
     """Files by stem; `*.yaml` finds .yml too. The project's own replace shipped ones of the same name."""
-    found = {}
+    found: dict[str, Path] = {}
     for root in (shipped(folder), project_root() / folder):
         here: dict[str, Path] = {}
         for path in sorted(root.glob(re.sub(r"\.yaml$", ".[yY]*[mM][lL]", pattern))):

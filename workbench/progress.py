@@ -16,7 +16,8 @@ _bars: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def shell() -> Any:
     """IPython's shell, if this process is a Jupyter kernel."""
-    found = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
+    ipython = sys.modules.get("IPython")  # a process that has not imported it is no kernel
+    found = ipython.get_ipython() if ipython else None
     return found if hasattr(found, "kernel") else None
 
 

@@ -63,16 +63,21 @@ def _is_checked(row: Row) -> bool:
 def _time(run: Record, row: Row) -> Answer:
     ms = record.time_ms(row)
     if ms is None:
-        mode = run["device"].get("mode")
-        why = {"none": "no device was used", "mock": "the mock has no clock", "simulated": "a simulator has no clock"}
-        return Answer(
-            "Time", "not timed", "a wrong result has no time" if row.get("status") == "wrong" else why.get(mode, "")
-        )
+        return Answer("Time", "not timed", _why_untimed(run, row))
     details = [record.label(row, run["row_key"]), row.get("measured_by")]
     low, high = _number(row, "ci_low_ms"), _number(row, "ci_high_ms")
     if low and high:
         details.append(f"{wording.figure(low)} to {wording.ms(high)}")
     return Answer("Time", wording.ms(ms), "; ".join(filter(None, details)))
+
+
+def _why_untimed(run: Record, row: Row) -> str:
+    if row.get("status") == "wrong":
+        return "a wrong result has no time"
+    if row.get("numerics") == "emulated":
+        return "an emulation has no time"
+    by_mode = {"none": "no device was used", "mock": "the mock has no clock", "simulated": "a simulator has no clock"}
+    return by_mode.get(run["device"].get("mode"), "")
 
 
 def _floor(row: Row) -> Answer:
@@ -97,7 +102,8 @@ def _verdict(run: Record, row: Row) -> Answer:
         emulated = any(map(_is_checked, rows))
         return Answer("Result", "emulated only" if emulated else "not checked")
     if (error := _number(row, "rel_l2")) is not None:
-        return Answer("Result", "right", f"relative error {error:.2g} against the reference")
+        value = "emulated only" if row.get("numerics") == "emulated" else "right"
+        return Answer("Result", value, f"relative error {error:.2g} against the reference")
     return Answer("Result", "right", f"in {wording.plural(len(native), 'row')} that were checked")
 
 
