@@ -284,6 +284,6 @@ def test_the_ptv3_study_fills_the_checkpoints_voxels(tmp_path):
 def test_the_sonic_study_with_two_modes(tmp_path, monkeypatch):
     onnx.save(two_mode_encoder(monkeypatch), tmp_path / "model_encoder.onnx")
     onnx.save(standin.decoder(standin.HIDDEN["tiny"][1]), tmp_path / "model_decoder.onnx")
-    quick = {"batch": 3, "repeats": 3, "max_batch": 4, "hz": 1, "device": "cpu"}
+    quick = {"batch": 3, "repeats": 3, "max_batch": 4, "hz": 1, "device": "cpu", "engines": "ort_cpu,torch_cpu"}
     rows = papermill("sonic_scaling", tmp_path / "runs", checkpoint=tmp_path, **quick).ok["rows"]
     assert {row["status"] for row in rows} == {"ok"}

@@ -141,6 +141,19 @@ def test_changed_answers(tmp_path, capsys, a, b, code, text):
     assert cli.main(["compare", *folders, "--fail-on-regression"]) == 0
 
 
+@pytest.mark.parametrize(("dtype", "code"), [("float32", 1), ("bf16", 0)])
+def test_a_sweeps_outputs_are_kept_and_judged_in_their_rows_format(tmp_path, dtype, code):
+    folders = []
+    for scale in (1, 1.004):
+        made = wb.start_run("swept", values={"out": tmp_path, "device": "cpu"})
+        row = wb.make_row(keep=np.float32(scale) * np.ones(8, np.float32), dtype=dtype)
+        (stored,) = wb.run_sweep(made, [{"batch": 1}], lambda row=row: lambda cell: row)
+        assert "outputs" not in stored
+        made.finish("done")
+        folders.append(str(made.folder))
+    assert cli.main(["compare", *folders, "--fail-on-change"]) == code
+
+
 def test_a_large_output_is_sampled_and_a_lost_file_does_not_pass(tmp_path, capsys):
     folder = kept_run(tmp_path, LARGE)
     (file,) = folder.glob("kept-*.npz")

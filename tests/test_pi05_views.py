@@ -60,7 +60,7 @@ def test_the_notebook(tmp_path):
     assert (len(fp8["error_by_dim"]), len(fp8["error_by_step"])) == (32, 10)
     assert [variant["calibration_samples"] for variant in record["summary"]["ablations"]] == [2, 1]
     assert "tiny" in record["finding"] and "synthetic observations" in record["finding"]
-    assert result.report.count("data:image/png") == 10
+    assert result.report.count("<img") == 10
 
 
 @pytest.mark.slow

@@ -71,6 +71,7 @@ class Faulty(study.Builtin):
 
         if fault == "transposed":
             ops.weight = transposed
+            ops.packed = lambda x, name: None  # a packed matrix is not read through `weight`
         if fault == "epsilon":  # LayerNorm's is `eps`, and BatchNorm's 1e-5 in place of 1e-3
             shifted = {name: x - np.float32(99e-5) * name.endswith("_var") for name, x in setup.weights.items()}
             ops = self.make_ops(weights.fold(shifted, setup.config, setup.det))
@@ -348,7 +349,7 @@ def test_the_original_s_command_line_and_report(tmp_path):
     assert [*report["taps"], *report["det_taps"]] == list(MODULES)
     for section in ("det_teacher", "det_qhead_golden_inputs"):
         assert all(report[section][tap]["pcc"] > 0.99 for tap in ("det.norm3", "det.head.dim", "query_heatmap_score"))
-    assert result.report.count("data:image/png") == 5
+    assert result.report.count("<img") == 5
 
 
 def on_tenstorrent(tmp_path, **changes):

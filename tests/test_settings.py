@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench import display, files, roofline, yaml_text
+from workbench import files, roofline, yaml_text
 from workbench.errors import nearest
 from workbench.studies.conv_slices import shapes
 
@@ -75,12 +75,14 @@ def test_an_npz_that_expands_past_the_limit_is_not_read(tmp_path, monkeypatch):
         files.read_npz(tmp_path / "a.npz")
 
 
-def test_only_a_near_miss_is_suggested():
+def test_only_a_near_miss_is_suggested(tmp_path):
     assert "did you mean" not in nearest("target", ["budget_s", "dtype", "port"])
     assert nearest("budgte_s", ["budget_s", "dtype"]).startswith("did you mean budget_s")
-    display.refuse_misspelt(["p90_ms", "limit"], [{"p95_ms": 1}])
+    run = wb.start_run("mine", values={"out": tmp_path})
+    run.add_row(median_ms=1, p95_ms=2)
+    assert list(run.table("median_ms", "p90_ms", "limit")) == ["median_ms"]
     with pytest.raises(wb.WorkbenchError, match="no column medain_ms: did you mean median_ms"):
-        display.refuse_misspelt(["medain_ms"], [{"median_ms": 1}])
+        run.table("medain_ms")
 
 
 def test_a_folder_that_cannot_be_used_comes_with_its_remedy(tmp_path, monkeypatch):

@@ -197,7 +197,7 @@ def test_the_documented_port_with_its_own_traces(tmp_path, device):
     (tmp_path / "own.py").write_text(examples("tenstorrent")[0])
     result = papermill("denoise", tmp_path, device=device, size="tiny", port=f"{tmp_path / 'own.py'}:OwnTraces")
     assert "OwnTraces" in result.ok["implementation"]
-    assert result.record["warning_kinds"] == ["unverified"]
+    assert result.record["warning_kinds"] == ["plan_unchecked", "unverified"]
     assert "MiB by dtype, each tensor once: bf16" in result.stdout
 
 

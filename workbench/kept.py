@@ -23,7 +23,7 @@ class Kept:
     """One tensor."""
 
     shape: tuple[int, ...]
-    dtype: str  # as its framework named it
+    dtype: str  # as its framework named it, or the format that it was computed in
     digest: str  # of every value
     values: np.ndarray  # all of them, or a flat sample
     norms: np.ndarray | None = None
@@ -37,8 +37,8 @@ class Outputs(dict[str, Kept]):
     """A tree's tensors by path. As a row's `outputs`, they travel from a worker to the run that keeps them."""
 
 
-def take(outputs: object) -> Outputs:
-    """The tensors and numbers of a tree."""
+def take(outputs: object, computed_in: str | None = None) -> Outputs:
+    """The tensors and numbers of a tree. Floats that were widened on their way out count as `computed_in`."""
     if isinstance(outputs, Outputs):
         return outputs
     found = Outputs()
@@ -47,6 +47,8 @@ def take(outputs: object) -> Outputs:
             values = arrays.to_numpy(leaf)
             if values.dtype.kind in "biufc":
                 dtype = str(getattr(leaf, "dtype", values.dtype)).rpartition(".")[2].lower()
+                if computed_in and dtype == "float32":
+                    dtype = computed_in
                 found[path] = _reduce(values, dtype)
     return found
 

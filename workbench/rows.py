@@ -71,7 +71,7 @@ def make_row(
     row |= {name: value for name, value in fields.items() if name != "status"}
     row["warnings"] = [*warnings, *own_warnings]
     if keep is not None:
-        row["outputs"] = kept.take(keep)
+        row["outputs"] = kept.take(keep, row.get("dtype"))
     return without_false_times(row, timing.device)
 
 

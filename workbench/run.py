@@ -182,15 +182,16 @@ class Run(Generic[P]):
         files.write_atomic(self.folder / name, content)
         return self.folder / name
 
-    def keep_outputs(self, label: str, outputs: object) -> None:
+    def keep_outputs(self, label: str, outputs: object, computed_in: str | None = None) -> None:
         """Keep a tree of tensors, so that `compare` can tell whether a later run's answers under `label` changed.
 
+        `computed_in` is the format of float32 outputs that were computed in a narrower one, whose rounding is no change.
         A tensor of over 65,536 values is sampled. The mock computes only zeros, so nothing of it is kept.
         """
         self.require_open()
         if self.device is not None and self.device.mode == "mock":
             return
-        tensors = kept.take(outputs)
+        tensors = kept.take(outputs, computed_in)
         if not tensors:
             self.warn(f"{label}: no output was kept, since the outputs hold no tensor", "not_kept")
             return

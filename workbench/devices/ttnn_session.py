@@ -117,6 +117,7 @@ class AdoptedTrace(Trace):
     """One that the user's own code captured. It is only ever replayed: that code captures and releases it."""
 
     session: "TtnnSession"
+    adopted = True
 
     def prepare(self) -> None:
         super().prepare()

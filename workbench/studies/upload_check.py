@@ -20,6 +20,8 @@ def against_plan(trace: Trace, planned: Work) -> RunWarning | None:
     A function also holds masks and the results of earlier stages, which no plan lists. So it has too few bytes if
     all that it reads is under the plan, and too many if its matrices alone are over it.
     """
+    if getattr(trace, "adopted", False):  # its function only starts a replay
+        return RunWarning("plan_unchecked", "the port captured its own trace, so its upload plan was not checked")
     session = trace.session
     assert isinstance(session, Session)
     try:
