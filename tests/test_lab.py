@@ -120,7 +120,7 @@ SMALL = {
     "your_model": {"reps": 3},
     "sonic_scaling": {"size": "tiny", "batch": 4, "max_batch": 8},
     "ptv3_taps": {"size": "tiny"},
-    "pi05_views": {"size": "tiny", "views": 1, "frontends": "torch_bf16"},
+    "pi05_views": {"size": "tiny", "views": 1, "frontends": "torch_bf16", "reps": 3, "ablate": False},
 }
 
 

@@ -185,7 +185,7 @@ class Run(Generic[P]):
     def keep_outputs(self, label: str, outputs: object, computed_in: str | None = None) -> None:
         """Keep a tree of tensors, so that `compare` can tell whether a later run's answers under `label` changed.
 
-        `computed_in` is the format of float32 outputs that were computed in a narrower one, whose rounding is no change.
+        `computed_in` names a narrower format that float32 outputs were computed in, whose rounding is no change.
         A tensor of over 65,536 values is sampled. The mock computes only zeros, so nothing of it is kept.
         """
         self.require_open()

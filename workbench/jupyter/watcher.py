@@ -26,11 +26,13 @@ class Watched(Protocol):
 
 class Watcher:
     def __init__(self, shell: Any, headless: bool) -> None:
-        from workbench.jupyter.transcript import Transcript
-
         self.shell = shell
         self.headless = headless
-        self.transcript = None if headless else Transcript(shell)
+        self.transcript = None
+        if not headless:  # there the engine has the cells, and nbformat would take a second to import
+            from workbench.jupyter.transcript import Transcript
+
+            self.transcript = Transcript(shell)
         self.leftovers = Leftovers()
         self.run: Watched | None = None
         self.starting = False  # the cell that is running called start_run
