@@ -1,11 +1,12 @@
 """Does the search find fewer bytes than the best uniform policy within the budget, on pretrained models?
 
-    python benchmarks/precision_search.py [--models minilm dinov2] [--error-budget 0.05] [--target p150]
+    python benchmarks/precision_search.py [--models minilm dinov2] [--error-budget 0.02 0.05] [--target p150]
 
 It needs transformers, and downloads the models from the Hugging Face hub. Each search is one dry run of your_model.
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
@@ -61,18 +62,18 @@ def dinov2(seed: int = 0) -> tuple[Any, dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=("minilm", "dinov2"), default=["minilm", "dinov2"])
-    parser.add_argument("--error-budget", default="0.05")
+    parser.add_argument("--error-budget", nargs="+", default=["0.02", "0.05"])
     parser.add_argument("--target", default="p150")
     parser.add_argument("--out", help="where the runs are kept; by default in a temporary folder")
     args = parser.parse_args()
-    for name in args.models:
+    for name, budget in itertools.product(args.models, args.error_budget):
         out = Path(args.out or tempfile.mkdtemp()) / name
-        flags = ["--error-budget", args.error_budget, "--target", args.target, "--dry-run", "--out", str(out)]
+        flags = ["--error-budget", budget, "--target", args.target, "--dry-run", "--out", str(out)]
         start = time.monotonic()
         command = [sys.executable, "-m", "workbench", "run", "your_model", "--model", f"{__file__}:{name}", *flags]
         subprocess.run(command, check=True)
         found = json.loads(max(out.glob("*/*/record.json")).read_text())["summary"]["search"]
-        print(f"{name}: {found['policies_tried']} policies in {time.monotonic() - start:.0f} s")
+        print(f"{name} within {budget}: {found['policies_tried']} policies in {time.monotonic() - start:.0f} s")
         for policy, figures in {**found["uniform"], "searched": found}.items():
             print(f"  {policy:10} {figures['total_bytes'] / 1e6:6.1f} MB, error {figures['rel_l2']:.4f}", flush=True)
 

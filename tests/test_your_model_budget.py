@@ -14,6 +14,7 @@ import workbench as wb
 from workbench.precision.search import search
 from workbench.studies import your_model
 from workbench.studies.your_model import other_inputs
+from workbench.studies.your_model.precision import Weight
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -108,6 +109,12 @@ def test_masks_and_tokens_stay_valid_when_varied():
     _, varied = other_inputs.varied(((), given), 1)
     assert np.array_equal(np.sort(varied["ids"]), given["ids"]) and not np.array_equal(varied["ids"], given["ids"])
     assert other_inputs.same([varied["mask"], varied["bias"]], [given["mask"], given["bias"]])
+
+
+def test_axes_of_size_one_are_not_padded_to_tiles():
+    positions = Weight((1, 70, 64), 4 * 70 * 64)
+    assert positions.nbytes_in("bf16", tiled=True) == 2 * 96 * 64
+    assert positions.nbytes_in("bfp8_b", tiled=True) == 96 * 64 * 17 // 16
 
 
 def test_an_onnx_file_is_searched(emulator, tmp_path):

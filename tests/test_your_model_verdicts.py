@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations
 
+import workbench as wb
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -98,8 +100,14 @@ def test_frequencies_stay_in_float32(judge, narrows):
         waves = (torch.arange(3000, 3016)[:, None] * own.frequencies).cos()
         return x * (waves.to(x.dtype) if narrows else waves)
 
-    found = judge(lambda: between(Step(rotate, frequencies=100 ** -torch.rand(32))), dtype="bf16")
+    def model():
+        return between(Step(rotate, frequencies=100 ** -torch.rand(32)))
+
+    found = judge(model, dtype="bf16")
     assert found.right and found.output.rel_l2 < 0.01
+    if narrows:
+        cast_by_hand = judge(model, lambda model: model.bfloat16())
+        assert cast_by_hand.blamed == "1" and "cast" in cast_by_hand.notes
 
 
 @pytest.mark.parametrize(
@@ -290,6 +298,45 @@ def test_padding_is_left_out_unless_the_model_fills_it(judge):
         return Zeroed(8, 8), (torch.randn(2, 4, 8), torch.ones(2, 4).tril(2))
 
     assert not judge(model, changed(lambda m: setattr(m, "zeroes", False))).right
+
+
+@pytest.mark.parametrize("boolean", [True, False])
+def test_a_mask_may_be_written_in_the_other_way(judge, boolean):
+    def causal(own, x):
+        shown = torch.ones(16, 16, dtype=torch.bool).tril(own.diagonal)
+        return x, shown if own.boolean else torch.zeros(16, 16, dtype=x.dtype).masked_fill(~shown, -torch.inf)
+
+    def model():
+        attend = Step(lambda _, given: functional.scaled_dot_product_attention(*[given[0]] * 3, given[1]))
+        return between(Step(causal, boolean=boolean, diagonal=0), attend)
+
+    assert judge(model, changed(lambda m: vars(m[1]).update(boolean=not boolean))).right
+    assert judge(model, changed(lambda m: vars(m[1]).update(boolean=not boolean, diagonal=1))).blamed == "1[1]"
+
+
+def test_a_wrapped_port_is_tapped(judge):
+    def statically_quantised(model):
+        wrapped = torch.ao.quantization.QuantWrapper(model).eval()
+        wrapped.qconfig = torch.ao.quantization.default_qconfig
+        torch.ao.quantization.prepare(wrapped, inplace=True)(torch.randn(256, 32))
+        return torch.ao.quantization.convert(wrapped)
+
+    def model():
+        return between(nn.ReLU())
+
+    for wrap in (nn.Sequential, statically_quantised):
+        found = judge(model, lambda model: wrap(model))  # noqa: B023
+        assert found.right and {"0", "2"} <= set(found.compared)
+        assert judge(model, lambda model: wrap(changed(lambda m: m[2].weight.neg_())(model))).blamed == "2"  # noqa: B023
+
+
+def test_weights_that_cannot_be_rounded_are_not_called_emulated(judge):
+    def frozen(model):
+        return torch.jit.freeze(torch.jit.script(model))
+
+    assert judge(blocks, frozen).notes == {"cast", "no_taps"}
+    with pytest.raises(wb.WorkbenchError, match="no parameters that can be reached"):
+        judge(blocks, frozen, dtype="int8")
 
 
 @pytest.mark.slow

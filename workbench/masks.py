@@ -49,3 +49,20 @@ def agree(actual: np.ndarray, reference: np.ndarray, tolerance: float) -> np.nda
     """At masked places: True where both sides hold the same number, or each its own fill of the same sign."""
     close = np.isclose(actual, reference, rtol=min(max(tolerance, 2.0**-8), SPREAD), atol=0)
     return close | (is_fill(actual) & is_fill(reference) & (np.sign(actual) == np.sign(reference)))
+
+
+def written_as(x: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """A mask is written as booleans, or as zeros and a fill. Where the two sides differ in that, `x` in the other way.
+
+    Libraries disagree on whether True hides a place or shows it, so the reading nearer to the reference is taken.
+    """
+    if x.shape != reference.shape or {x.dtype.kind, reference.dtype.kind} != {"b", "f"}:
+        return x
+    flags, added = (x, reference) if x.dtype.kind == "b" else (reference, x)
+    hidden = added != 0
+    if not hidden.any() or not is_fill(added[hidden]).all():
+        return x
+    true_hides = np.mean(flags == hidden) > 0.5
+    if x is added:
+        return hidden == true_hides
+    return np.where(flags == true_hides, added.min(), 0).astype(added.dtype)

@@ -185,6 +185,9 @@ def _torch_version(job: Job, given: Any, dtype: str, prefix: str) -> Side:
                 raise
             failure = error
     exact = given.cast(f"{prefix}float32", "float32", session.torch_device) if prefix else given
+    if failure and not exact.weights():  # as in frozen TorchScript, where they are constants
+        exact.notes.append(RunWarning("cast", f"it was run in float32, since {failure}"))
+        return exact
     emulated = exact.in_format(prefix + dtype, dtype)
     if failure:
         exact.try_out()

@@ -88,11 +88,13 @@ def weights(model: Any) -> dict[str, Weight]:
         transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
         if node.op_type in ("MatMul", "Gemm") and not transposed:
             outputs_last.add(node.input[1])
+    tables = {node.input[0] for node in model.graph.node if node.op_type == "Gather"}
     found = {}
     for tensor in model.graph.initializer:
         size = int(np.prod(tensor.dims))
         if tensor.data_type == TensorProto.FLOAT and size > 1:
-            found[tensor.name] = Weight(tuple(tensor.dims), 4 * size, tensor.name not in outputs_last)
+            name = tensor.name
+            found[name] = Weight(tuple(tensor.dims), 4 * size, name not in outputs_last, name in tables)
     return found
 
 

@@ -23,8 +23,8 @@ def find(inputs: Mapping[str, Any]) -> np.ndarray | None:
     return found[0] if len(found) == 1 else None
 
 
-def places(plain: np.ndarray, padded: np.ndarray | None) -> np.ndarray | None:
-    """Where a tensor of the reference's is padding. None where the model fills it with one value, which then counts."""
+def places(plain: np.ndarray, padded: np.ndarray | None, is_output: bool) -> np.ndarray | None:
+    """Where a tensor of the reference's is padding. None for an output that has one value there, which then counts."""
     if padded is None or plain.dtype.kind != "f":
         return None
     if plain.ndim == 4 and (plain.shape[0], plain.shape[2]) == padded.shape:  # split into heads
@@ -36,7 +36,7 @@ def places(plain: np.ndarray, padded: np.ndarray | None) -> np.ndarray | None:
     else:
         return None
     where = np.broadcast_to(where, plain.shape)
-    return None if plain[where].min() == plain[where].max() else where
+    return None if is_output and plain[where].min() == plain[where].max() else where
 
 
 def left_out(x: np.ndarray, wanted: np.ndarray, where: np.ndarray | None) -> np.ndarray:
@@ -53,4 +53,4 @@ def outputs_without(found: Arrays, expected: Arrays, reference: Reference) -> Ar
     if padded is not None:  # the tapped run takes no fast path, which would fill the padding with zeros
         plain = expected | reference.tapped_outputs()
     shared = [name for name in expected if name in found]
-    return {name: left_out(found[name], expected[name], places(plain[name], padded)) for name in shared}
+    return {name: left_out(found[name], expected[name], places(plain[name], padded, True)) for name in shared}

@@ -26,18 +26,28 @@ class Weight:
     shape: tuple[int, ...]
     nbytes: int  # as it is stored now
     outputs_first: bool = True  # as in torch's Linear and convolutions; ONNX's MatMul has them last
+    is_table: bool = False  # its rows are looked up, so blocks and scales stay within a row
 
     @property
     def is_matrix(self) -> bool:
         return sum(n > 1 for n in self.shape) > 1
 
+    @property
+    def matrix(self) -> tuple[int, int]:
+        """Its rows and columns, without its axes of size 1. A vector is one row."""
+        sizes = [n for n in self.shape if n != 1]
+        if not self.is_matrix:
+            return 1, math.prod(sizes)
+        if self.outputs_first:
+            return sizes[0], math.prod(sizes[1:])
+        return math.prod(sizes[:-1]), sizes[-1]
+
+    def is_transposed_in(self, dtype: str) -> bool:
+        """Do the format's blocks run down the columns of `matrix`?"""
+        return self.is_matrix and not self.is_table and self.outputs_first == (dtype in ALONG_OUTPUTS)
+
     def nbytes_in(self, dtype: str, tiled: bool) -> int:
-        rows = 1
-        if self.is_matrix:
-            rows = self.shape[0] if self.outputs_first else self.shape[-1]
-        shape = (rows, math.prod(self.shape) // max(rows, 1))
-        if self.is_matrix and dtype in ALONG_OUTPUTS:
-            shape = (shape[1], shape[0])
+        shape = self.matrix[::-1] if self.is_transposed_in(dtype) else self.matrix
         return formats.nbytes(shape, dtype, tiled)
 
 
@@ -86,10 +96,8 @@ def rounded(x: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def rounded_weight(x: np.ndarray, weight: Weight, dtype: str) -> np.ndarray:
-    if not weight.is_matrix:
-        return rounded(x.ravel(), dtype).reshape(x.shape)
-    matrix = x.reshape(len(x), -1) if weight.outputs_first else x.reshape(-1, x.shape[-1])
-    if weight.outputs_first == (dtype in ALONG_OUTPUTS):
+    matrix = x.reshape(weight.matrix)
+    if weight.is_transposed_in(dtype):
         return rounded(matrix.T, dtype).T.reshape(x.shape)
     return rounded(matrix, dtype).reshape(x.shape)
 

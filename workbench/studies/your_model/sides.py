@@ -157,8 +157,8 @@ class Reference(Side):
     def in_formats(self, name: str, chosen: Formats, activations: str) -> "Reference":
         """Emulated. Its dtype is the format that holds most of its weights."""
         side = self.emulated(chosen, activations)
-        if side is self:
-            raise WorkbenchError(f"the weights of a function cannot be reached, so it cannot be emulated as {name}")
+        if not chosen:
+            raise WorkbenchError(f"the model has no parameters that can be reached, so it cannot be emulated as {name}")
         side.name = name
         side.dtype = precision.main_format(self.weights(), chosen) or activations
         return side

@@ -26,7 +26,8 @@ def weights(module: nn.Module) -> dict[str, Weight]:
         if x.is_floating_point():
             owner = module.get_submodule(name.rpartition(".")[0])
             inputs_first = type(owner).__name__ == "Conv1D"  # GPT-2's linear layer, in transformers
-            found[name] = Weight(tuple(x.shape), x.numel() * x.element_size(), not inputs_first)
+            nbytes = x.numel() * x.element_size()
+            found[name] = Weight(tuple(x.shape), nbytes, not inputs_first, isinstance(owner, LOOKUPS))
     return found
 
 

@@ -70,7 +70,8 @@ class TorchSide(Reference):
 
     def port_of(self, module: nn.Module, names: Mapping[str, str] | None = None) -> "TorchSide":
         """The user's changed module as it was given, on this side's inputs. `cast` gives a version that can run."""
-        port = TorchSide("port", "float32", module, self.args, self.kwargs, self.session, names=names or {})
+        names = torch_taps.unwrapping(module, self.module) | dict(names or {})
+        port = TorchSide("port", "float32", module, self.args, self.kwargs, self.session, names=names)
         port = port.initialised()
         port.port = port
         return port
@@ -249,6 +250,11 @@ class TorchSide(Reference):
                 raise WorkbenchError(f"its {path} is not the reference's, and may be rounded")
             if dtype and dtype != "float32":
                 chosen[name] = dtype
+        weights = reference.weights()
+        tables = [name for name in chosen if name not in weights and ".running_" not in f".{name}"]
+        if tables:
+            text = f"the port holds {wording.some(tables)} in 16 bits; rounded frequencies err more at each position"
+            self.notes.append(RunWarning("cast", text))
         return reference.emulated(chosen, "float32") if chosen else reference, wide
 
 

@@ -28,8 +28,20 @@ def renamed(path: str, names: Mapping[str, str]) -> str:
     """`path` with the longest of `names` that starts it replaced."""
     for theirs in sorted(names, key=len, reverse=True):
         if f"{path}.".startswith(f"{theirs}."):
-            return names[theirs] + path.removeprefix(theirs)
+            return (names[theirs] + path.removeprefix(theirs)).lstrip(".")
     return path
+
+
+def unwrapping(port: nn.Module, reference: nn.Module) -> dict[str, str]:
+    """The renaming for a port that holds the whole model in a submodule, as torch's QuantWrapper does."""
+    wanted = {plain_name(path) for path, _ in reference.named_modules()}
+
+    def shared(part: nn.Module) -> int:
+        return len(wanted.intersection(plain_name(path) for path, _ in part.named_modules()))
+
+    outermost = [(path, part) for path, part in port.named_modules() if plain_name(path).count(".") < 2]
+    path, _ = max(outermost, key=lambda found: shared(found[1]))  # of equals the first, which is the port itself
+    return {plain_name(path): ""} if plain_name(path) else {}
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench import accuracy, hardware, localise, moved_work, wording
+from workbench import accuracy, hardware, localise, masks, moved_work, wording
 from workbench.accuracy import Check, check_close
 from workbench.errors import RunWarning, WorkbenchError
 from workbench.record import Row
@@ -157,6 +157,7 @@ def _localise(reference: Reference, exact: Reference, tested: Side, unused: set[
     """The tested side runs once. `exact`, and its emulation in the tested side's formats, go on from those taps."""
     expected, origins = reference.tapped
     found = {tap: x for tap, x in tested.taps(reference).items() if tap not in (unused or ())}
+    found |= {tap: masks.written_as(x, expected[tap]) for tap, x in found.items() if tap in expected}
     if len(expected) > 2 and all(origins[tap].module == ROOT for tap in found if tap in origins):
         text = f"{tested.name} shares no inner tap with the reference, so a fault in it cannot be placed"
         tested.notes.append(RunWarning("no_taps", text))
@@ -166,7 +167,7 @@ def _localise(reference: Reference, exact: Reference, tested: Side, unused: set[
     usable = {tap: x for tap, x in found.items() if tap in expected and _can_replace(x, expected[tap])}
     judged: dict[frozenset[str], list[Row]] = {}
     padded = padding.find(reference.named_inputs())
-    places = {tap: padding.places(x, padded) for tap, x in expected.items()}
+    places = {tap: padding.places(x, padded, origins[tap].module == ROOT) for tap, x in expected.items()}
 
     def unpadded(taps: Arrays, wanted: Arrays) -> Arrays:
         return {tap: padding.left_out(x, wanted[tap], places[tap]) for tap, x in taps.items() if tap in wanted}
