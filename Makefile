@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 # JAX for CUDA needs numpy 2 and ttnn needs numpy 1, so a host gets one of them. With both kinds of card, ttnn.
 EXTRA ?= $(shell [ ! -e /dev/tenstorrent ] && nvidia-smi -L >/dev/null 2>&1 && echo all-cuda || echo all)
-export WORKBENCH_STUB_ENV ?= $(CURDIR)/.venv-stub
+WORKBENCH_STUB_ENV ?= .venv-stub
 
 .PHONY: run test quick lint lab env stub
 

@@ -1,6 +1,7 @@
 """What tests/test_fused.py runs in processes of their own, since Triton chooses its interpreter on import."""
 
 import dataclasses
+import functools
 import itertools
 import re
 import subprocess
@@ -63,31 +64,35 @@ def attention_error(heads, kv_heads, rows, keys, d):
     return check_close(ops.attention(q, k, v, d**-0.5), expected).rel_l2
 
 
-class Hopper:
+@dataclasses.dataclass
+class Driver:
     """As much of a driver as compiling needs."""
 
+    capability: int
+
     def get_current_device(self):
-        return 0
+        return self.capability  # Triton keeps each device's target
 
     def get_current_stream(self, device):
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return GPUTarget("cuda", self.capability, 32)
 
 
 class Compiling:
-    """Compiles each launch for an H100, with the arguments that it would have there, and runs none."""
+    """Compiles each launch for a GPU, with the arguments that it would have there, and runs none."""
 
     trials = 1
 
-    def __init__(self, *args, **options):
-        triton.runtime.driver.set_active(Hopper())
-        super().__init__(*args, **options, gpu=Gpu(132, dependent_launch=True))
+    def __init__(self, *args, capability=90, **options):
+        triton.runtime.driver.set_active(Driver(capability))
+        super().__init__(*args, **options, gpu=Gpu(132, dependent_launch=capability >= 90))
         self.compiled = {}
 
     def launch(self, kernel, grid, *args, **options):
-        binary = kernel.warmup(*args, grid=grid, PDL=True, UPCAST=False, launch_pdl=True, **options)
+        early = self.gpu.dependent_launch
+        binary = kernel.warmup(*args, grid=grid, PDL=early, UPCAST=False, launch_pdl=early, **options)
         self.compiled[binary.hash] = binary, options
 
     def choose(self, weight, product, run, plain):
@@ -126,19 +131,20 @@ def resources(ops):
     return found
 
 
-def compile_linear(case, trials=1):
-    ops, arguments, steps = layer(CompilingOps, **case)
+def compile_linear(case, trials=1, capability=90):
+    ops, arguments, steps = layer(functools.partial(CompilingOps, capability=capability), **case)
     ops.trials = trials
     ops.linear(*arguments, **steps)
     return resources(ops)
 
 
-def compile_small_kernels():
-    ops = CompilingOps({}, "bf16")
+def compile_small_kernels(capability=90):
+    ops = CompilingOps({}, "bf16", capability=capability)
     q, k, v = ops.split_heads(random(51, 4608), [32] * 3)
     ops.attention(q, k, v, 0.1)
     ops.attention(q, *ops.split_heads(random(300, 3072), [32] * 2), 0.1)
     ops.rotate_heads(random(10, 2560), random(10, 256), random(10, 256), 9)
     ops.activation(random(2, 32768), "geglu")
-    ops.prepare(random(2, 16384), None, torch.float8_e4m3fn, torch.ones(()))
+    if capability >= 89:
+        ops.prepare(random(2, 16384), None, torch.float8_e4m3fn, torch.ones(()))
     return resources(ops)

@@ -158,7 +158,7 @@ def test_an_emulated_format_says_so_and_has_no_time(start, dtype):
     assert f"emulated {dtype}" in study.finding(run, comparison)
 
 
-@pytest.mark.parametrize(("error", "dtype"), [(0, "float32"), (4e-4, "fp16"), (3e-3, "bf16")])
+@pytest.mark.parametrize(("error", "dtype"), [(0, "float32"), (2e-6, "float32"), (4e-4, "fp16"), (3e-3, "bf16")])
 def test_float32_taps_of_a_mixed_precision_port_are_judged_by_their_error(start, from_dump, error, dtype):
     run, reference = start()
     rng = np.random.default_rng(0)
@@ -169,7 +169,7 @@ def test_float32_taps_of_a_mixed_precision_port_are_judged_by_their_error(start,
 
     comparison = from_dump(localise.walk(reference.graph, step))
     assert (comparison.dtype, wrong(comparison)) == (dtype, [])
-    assert ("set dtype" in study.finding(run, comparison)) == bool(error)
+    assert ("set dtype" in study.finding(run, comparison)) == (dtype != "float32")
 
 
 def test_a_centre_may_err_by_a_bf16_rounding_only_if_it_is_bf16(start, from_dump):

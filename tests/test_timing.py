@@ -172,3 +172,13 @@ def test_a_percentile_with_too_few_samples_is_not_shown(count, given):
     assert [name for name in ("p90_ms", "p95_ms") if name in times._repr_html_()] == given
     assert ("p90" in repr(times)) == bool(given)
     assert times.p95_ms == 1
+
+
+def test_the_device_clocks_samples_share_the_budget(taking):
+    trace = taking([100])
+    trace.has_device_clock = True
+    trace.device_samples_ms = lambda reps, cold: [timing.sample_ms(trace) for _ in range(reps)]
+    start = timing.time.perf_counter()
+    times = wb.time_replays(trace, warmup=1, reps=50, budget_s=2.15)
+    assert timing.time.perf_counter() - start <= 2.15
+    assert (len(times.samples_ms), len(times.device_samples_ms)) == (10, 10)

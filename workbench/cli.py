@@ -13,6 +13,7 @@ COMMANDS = {
     "site": "build a static site from the runs in outputs/",
     "init": "copy the notebooks and params into a folder: workbench init DIR",
     "doctor": "list devices, back ends, clashes and lock holders",
+    "selftest": "run every path of a device at a small size, against the CPU's values",
     "onnx-batch": "give an ONNX graph a symbolic batch axis: workbench onnx-batch IN.onnx OUT.onnx",
 }
 

@@ -27,6 +27,9 @@ OBSERVERS = (
     "CUDA_LAUNCH_BLOCKING",
     "NSYS_PROFILING_SESSION_ID",
 )
+# format: the first compute capability that multiplies in it
+CUDA_FORMATS = {"float32": 0.0, "fp16": 0.0, "tf32": 8.0, "bf16": 8.0, "fp8_e4m3": 8.9}
+CUDA_ATTRIBUTES = {"integrated": 18, "major": 75, "minor": 76}  # as cuda.h numbers them
 left_attached: set[str] = set()  # observers of the GPU that stay in this process until it ends
 
 
@@ -42,6 +45,15 @@ class Device:
     def spec(self) -> str:
         """The `device` parameter that names exactly this one."""
         return "tt-mock" if self.mode == "mock" else "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
+
+    @property
+    def native_dtypes(self) -> tuple[str, ...]:
+        """The float formats that it multiplies in."""
+        if self.kind == "tt":
+            return ("float32", "bf16", "bfp8_b", "bfp4_b")
+        if self.kind == "cuda":
+            return tuple(name for name, first in CUDA_FORMATS.items() if float(self.facts["capability"]) >= first)
+        return ("float32", "bf16")
 
     @property
     def lock_key(self) -> str:
@@ -140,8 +152,18 @@ def _gpu(cuda: ctypes.CDLL, index: int) -> Device:
         query(raw, handle)
         return uuid.UUID(bytes=raw.raw)
 
+    def attribute(name: str) -> int:
+        value = ctypes.c_int()
+        cuda.cuDeviceGetAttribute(ctypes.byref(value), CUDA_ATTRIBUTES[name], handle)
+        return value.value
+
     card = identity(cuda.cuDeviceGetUuid)
-    facts = {"uuid": f"GPU-{card}", "driver_cuda": f"{version.value // 1000}.{version.value % 1000 // 10}"}
+    facts = {
+        "uuid": f"GPU-{card}",
+        "capability": f"{attribute('major')}.{attribute('minor')}",
+        "integrated": bool(attribute("integrated")),
+        "driver_cuda": f"{version.value // 1000}.{version.value % 1000 // 10}",
+    }
     if hasattr(cuda, "cuDeviceGetUuid_v2") and (own := identity(cuda.cuDeviceGetUuid_v2)) != card:
         facts["mig_uuid"] = f"MIG-{own}"
     if mode := read_system("/var/lib/nvpmodel/status"):

@@ -144,6 +144,7 @@ class Floor:
         return display.Note(text)._repr_html_() + "".join(cautions)
 
 
+@functools.cache
 def _bits(dtype: str) -> int:
     """How wide a format's products are. Any other type, such as int8 or float64, has its width in its name."""
     if dtype == "tf32":

@@ -124,7 +124,7 @@ class Session:
 
     def native_dtypes(self) -> tuple[str, ...]:
         """The float formats that this device multiplies in."""
-        return ("float32", "bf16")
+        return self.device.native_dtypes
 
     def upload(self, x: Any) -> Any:
         """A new copy of `x` on the device."""

@@ -151,9 +151,9 @@ def _require_health(run: Run[Any], health: Callable[[str], object], device: Devi
         worker.start(lambda: health(spec), HEALTH_TIMEOUT_S)
     except WorkerFailed as failure:
         reset = RESET[device.kind].format_map(device.facts)  # with no -i, nvidia-smi resets every GPU
-        raise WorkbenchError(
-            f"{spec} failed its health check after a hang ({failure}). Reset it ({reset}), then go on with: "
-            f"workbench run {run.record['study']} --resume {run.folder}"
-        ) from None
+        text = f"{spec} failed its health check after a hang ({failure}). Reset it ({reset})"
+        if hasattr(run.params, "resume"):
+            text += f", then go on with: workbench run {run.record['study']} --resume {run.folder}"
+        raise WorkbenchError(text) from None
     finally:
         worker.stop()

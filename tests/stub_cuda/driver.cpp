@@ -1,4 +1,6 @@
 // As much of libcuda and of NVML as lists the cards and says how they are doing.
+#include <cuda_runtime_api.h>
+
 #include <cstdio>
 #include <cstring>
 
@@ -37,6 +39,15 @@ int cuCtxGetCurrent(void** context) { return give(context, context); }
 int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* active) {
     *flags = 0;
     return give(active, 1);
+}
+
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+    switch (attribute) {
+        case cudaDevAttrIntegrated: return give(value, card::is_integrated());
+        case cudaDevAttrComputeCapabilityMajor: return give(value, card::capability() / 10);
+        case cudaDevAttrComputeCapabilityMinor: return give(value, card::capability() % 10);
+        default: return cudaErrorInvalidValue;
+    }
 }
 
 int cuDeviceGetName(char* name, int room, int) {

@@ -133,8 +133,13 @@ size_t shared_bytes() {
 
 extern "C" {
 
-// For tests: what a kernel that reads out of bounds does.
+// For tests: what a kernel that reads out of bounds does, and what a new process would.
 void stub_fault() { gpu.fault = cudaErrorIllegalAddress; }
+
+void stub_recover() {
+    gpu.fault = cudaSuccess;
+    last_error = cudaSuccess;
+}
 
 // Errors.
 
@@ -163,7 +168,6 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) {
     std::snprintf(p->name, sizeof p->name, "%s", card::name());
     p->major = card::capability() / 10;
     p->minor = card::capability() % 10;
-    p->integrated = card::is_integrated();
     p->totalGlobalMem = card::memory_bytes();
     p->l2CacheSize = 32 << 20;
     p->multiProcessorCount = MULTIPROCESSORS;
@@ -227,8 +231,7 @@ cudaError_t cudaFree(void* pointer) {
 
 cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
     *total_bytes = card::memory_bytes();
-    size_t left = *total_bytes - gpu.used_bytes;
-    return give(free_bytes, card::is_integrated() ? 0 : left);  // there, the page cache has taken the rest
+    return give(free_bytes, *total_bytes - gpu.used_bytes);
 }
 
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) { return give(pointer, std::calloc(bytes, 1)); }

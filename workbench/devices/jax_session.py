@@ -98,7 +98,7 @@ class JaxSession(Session):
         facts = self.device.facts
         facts |= {"jax": jax.__version__, "xla_flags": os.environ.get("XLA_FLAGS")}
         if self.cuda:
-            facts |= nvml.facts(facts["uuid"]) | {"capability": str(self.jax_device.compute_capability)}
+            facts |= nvml.facts(facts["uuid"])
 
     def _refusal(self, cause: str) -> str:
         library = f"JAX {jax.__version__}"
@@ -111,14 +111,6 @@ class JaxSession(Session):
                 return trouble
             advice = "check JAX_PLATFORMS" if plugins else 'install its CUDA build, as pip install ".[cuda]" does'
         return f"{library} cannot use {self.device.name} ({cause}): {advice}"
-
-    def native_dtypes(self) -> tuple[str, ...]:
-        """The formats that this device multiplies in."""
-        if not self.cuda:
-            return ("float32", "bf16")
-        capability = tuple(map(int, self.device.facts["capability"].split(".")[:2]))
-        since = {"float32": (0, 0), "fp16": (0, 0), "tf32": (8, 0), "bf16": (8, 0), "fp8_e4m3": (8, 9)}
-        return tuple(name for name, first in since.items() if capability >= first)
 
     def upload(self, x: Any) -> Any:
         if not isinstance(x, jax.Array):  # copied, since on a CPU JAX would share the caller's memory

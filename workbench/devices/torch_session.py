@@ -121,11 +121,9 @@ class TorchSession(Session):
         gpu = torch.cuda.get_device_properties(self.torch_device)
         facts |= nvml.facts(facts["uuid"]) | {
             "cuda": torch.version.cuda,
-            "capability": f"{gpu.major}.{gpu.minor}",
             "multiprocessors": gpu.multi_processor_count,
             "memory_bytes": gpu.total_memory,
             "cache_bytes": gpu.L2_cache_size,
-            "integrated": bool(gpu.is_integrated),
         }
 
     def shut(self) -> None:
@@ -137,15 +135,6 @@ class TorchSession(Session):
     @functools.cached_property
     def bracket_overhead_ms(self) -> float:
         return cuda_graphs.overhead_ms()
-
-    def native_dtypes(self) -> tuple[str, ...]:
-        """The formats that this device multiplies in."""
-        if not self.cuda:
-            return ("float32", "bf16")
-        since = {"float32": (0, 0), "fp16": (0, 0), "tf32": (8, 0), "bf16": (8, 0), "fp8_e4m3": (8, 9)}
-        return tuple(
-            name for name, first in since.items() if torch.cuda.get_device_capability(self.torch_device) >= first
-        )
 
     def upload(self, x: Any) -> Any:
         return _as_torch(x).detach().to(self.torch_device, copy=True)

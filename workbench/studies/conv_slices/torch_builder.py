@@ -30,8 +30,11 @@ class Builder:
 
     def __init__(self, params: Params, device: Device) -> None:
         self.cuda = device.kind == "cuda"
-        # TF32, which cuDNN uses by default, holds bf16 inputs exactly.
-        precisions = {"": "tf32", "fp32": "float32", "bf16": "bf16"} if self.cuda else {"": "float32", "bf16": "bf16"}
+        precisions = {"": "float32", "fp32": "float32"} if self.cuda else {"": "float32"}
+        if "tf32" in device.native_dtypes:  # cuDNN's default, which holds bf16 inputs exactly
+            precisions[""] = "tf32"
+        if "bf16" in device.native_dtypes:
+            precisions["bf16"] = "bf16"
         names = itertools.product(SLICINGS, precisions, ("", "cl"), ("", "at") if self.cuda else ("",))
         self.configs: dict[str, dict[str, Any]] = {
             cut + precision + last + tuned or "auto": SLICINGS[cut]
@@ -39,7 +42,8 @@ class Builder:
             for cut, precision, last, tuned in names
         }
         quick = self.cuda or (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        self.defaults = DEFAULTS[device.kind if quick else "slow cpu"].split()
+        usual = DEFAULTS[device.kind if quick else "slow cpu"].split()
+        self.defaults = [name for name in usual if name in self.configs]
 
     def capture(self, session: Any, shape: Shape, config: str, x: np.ndarray, weight: np.ndarray, calls: int) -> Trace:
         settings = self.configs[config]

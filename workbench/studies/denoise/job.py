@@ -69,7 +69,7 @@ def _native_formats(session: Session) -> list[str]:
     if session.device.kind == "tt":
         return ["bf16", "bfp8_b", "bfp4_b", "float32"]
     if session.device.kind == "cuda":
-        native = session.native_dtypes() if hasattr(session, "native_dtypes") else ("bf16", "float32")
+        native = session.native_dtypes()
         return [dtype for dtype in ("bf16", "fp8_e4m3", "float32") if dtype in native]
     # Without bf16 instructions a CPU only imitates the format, slowly.
     ceilings = session.ceilings(("float32", "bf16"))

@@ -32,7 +32,7 @@ class OrtEngine:
         assert isinstance(session, OrtSession)
         self.name, self.policy, self.ort = name, policy, session
         self.session: Session = session
-        self.dtype = "tf32" if session.cuda else "float32"  # the CUDA provider's default
+        self.dtype = "tf32" if "tf32" in session.native_dtypes() else "float32"  # the CUDA provider's default
         self.models = [session.load(source) for source in self.sources()]
         nodes = [model.cpu_nodes for model in self.models]
         self.cpu_nodes = None if None in nodes else [name for names in nodes for name in names or ()]
@@ -134,6 +134,8 @@ class Choice:
 def choose(p: Params, device: Device) -> list[Choice]:
     """The built-in engines that `engines` names; by default all of them, or none beside a port."""
 
+    single = "float32" if device.kind == "cuda" and "tf32" not in device.native_dtypes else "tf32"
+
     def on_cuda(factory: Callable[..., Any], why_not: Callable[[], str | None]) -> Factory:
         def open_engine(policy: Policy, spec: str) -> Any:
             if device.kind != "cuda":
@@ -144,7 +146,7 @@ def choose(p: Params, device: Device) -> list[Choice]:
 
     def ort(name: str, engine: type[OrtEngine]) -> Choice:
         factory = functools.partial(engine, name, threads=p.threads, tensorrt=p.tensorrt)
-        return Choice(name, "tf32", "cuda", on_cuda(factory, ort_providers.why_no_cuda))
+        return Choice(name, single, "cuda", on_cuda(factory, ort_providers.why_no_cuda))
 
     def torch(dtype: str) -> Choice:
         factory = functools.partial(TorchEngine, "torch", dtype)
@@ -156,7 +158,7 @@ def choose(p: Params, device: Device) -> list[Choice]:
         ],
         "ort_cuda": [ort("ort_cuda", OrtEngine)],
         "ort_cuda_bound": [ort("ort_cuda_bound", BoundEngine)],
-        "torch": [torch("tf32"), torch("bf16")],
+        "torch": [torch(single), torch("bf16")],
         "torch_cpu": [
             Choice("torch_cpu", "float32", "cpu", lambda x, _: TorchEngine("torch_cpu", "float32", x, "cpu"))
         ],

@@ -1,0 +1,257 @@
+"""What goes wrong on a GPU and not on a CPU, as far as the stub can show it. It stands for two H100s."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+import torch
+from on_stub import InlineWorker, warnings_of
+from torch import nn
+
+import workbench as wb
+from workbench import hardware, roofline, sweep, timing
+from workbench.commands import doctor
+from workbench.devices import cuda_graphs, fused_ops, torch_profile
+from workbench.devices.fused_ops import FusedOps
+from workbench.devices.torch_float32 import float32_precision
+from workbench.devices.torch_ops import EmulatingOps
+from workbench.errors import RunWarning
+from workbench.studies.conv_slices import torch_builder
+from workbench.studies.selftest import basics
+from workbench.worker import WorkerFailed
+
+X = np.ones((64, 64), np.float32)
+TINY = {"size": "tiny", "warmup": 1, "reps": 3}
+PI05 = TINY | {"views": "1", "ablate": False, "calibration_samples": 1, "accuracy_samples": 1}
+
+
+def fallbacks(trace):
+    return [text for text in trace.warnings if RunWarning.kind_of(text) == "fallback"]
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
+    return tmp_path / "ceilings"
+
+
+def outlive_its_stream(gpu):
+    first = gpu.capture(torch.matmul, X, X, verify=False)
+    for _ in range(basics.STREAMS):
+        gpu.capture(torch.matmul, X, X, verify=False).release()
+    torch.cuda.empty_cache()
+    return first.replay()
+
+
+def test_a_graph_keeps_its_workspace_when_others_of_its_stream_go(gpu):
+    assert outlive_its_stream(gpu).shape == X.shape
+
+
+def test_the_stub_faults_on_a_workspace_that_graphs_share(gpu, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_own_workspace", torch.no_grad)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        outlive_its_stream(gpu)
+
+
+def test_the_fused_paths_are_tuned_and_captured_around_their_kernels(study, monkeypatch, tmp_path):
+    monkeypatch.setattr(FusedOps, "launch", lambda *_, **__: torch.cuda._sleep(1))  # the stub cannot launch Triton's
+    monkeypatch.setattr(fused_ops, "TUNED_VALUES", 1 << 13)
+    monkeypatch.setattr(fused_ops, "TRIALS", 2)
+    denoise = study("denoise", policy="fp8", kernels="fused", profile=False, **TINY)
+    pi05 = study("pi05_views", frontends="torch_fp8", kernels="fused", profile=False, **PI05)
+    for run in (denoise, pi05):
+        assert run["rows"][0]["tilings"]
+        assert run["rows"][0]["device_median_ms"] is not None
+        assert warnings_of(run, "fallback") == []
+    basics.fused_tuning(hardware.resolve("cuda"), tmp_path)
+
+
+def test_an_old_driver_is_named_by_the_session_and_by_doctor(monkeypatch):
+    monkeypatch.setenv("STUB_DRIVER", "12080")
+    advice = "built for CUDA 13, and this NVIDIA driver supports only CUDA 12.8: update the driver to 580"
+    with pytest.raises(wb.WorkbenchError, match=advice):
+        wb.open_session("cuda")
+    monkeypatch.setattr(doctor, "CUDA_BUILD", {"torch": doctor.CUDA_BUILD["torch"]})
+    (line,) = doctor.back_ends({})
+    assert advice in line
+
+
+def reads_a_value(x):
+    return x * x.sum().item()
+
+
+def masks(x):
+    return x[x > 0]
+
+
+def synchronises(x):
+    return [x @ x, torch.cuda.synchronize()]
+
+
+@pytest.mark.parametrize("fn", [reads_a_value, masks, synchronises])
+def test_a_function_that_waits_is_timed_eagerly_and_its_line_is_named(gpu, fn):
+    trace = gpu.capture(fn, X)
+    (warning,) = fallbacks(trace)
+    assert f"(faults.py, line {fn.__code__.co_firstlineno + 1})" in warning
+    times = wb.time_replays(trace, warmup=1, reps=3)
+    assert (len(times.samples_ms), times.device_samples_ms) == (3, [])
+    assert torch.randn(3, device="cuda").is_cuda
+    assert fallbacks(gpu.capture(torch.neg, X)) == []
+
+
+def test_a_function_that_waits_only_outside_a_capture_gets_its_graph(gpu):
+    def checked(x):
+        if not torch.cuda.is_current_stream_capturing():
+            x.isnan().any().item()
+        return -x
+
+    assert fallbacks(gpu.capture(checked, X)) == []
+
+
+def test_an_eager_trace_keeps_its_precision_and_its_outputs_addresses(gpu):
+    seen = set()
+
+    def watched(x):
+        seen.add(torch.backends.cuda.matmul.fp32_precision)
+        return reads_a_value(x)
+
+    with float32_precision("tf32"):
+        trace = gpu.capture(watched, X)
+    address = trace.outputs.data_ptr()
+    trace.replay()
+    assert (seen, trace.outputs.data_ptr()) == ({"tf32"}, address)
+
+
+class Untidy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 64)
+        self.table = torch.ones(64)
+        self.tables = [torch.ones(64)]
+
+    def forward(self, x):
+        return reads_a_value(self.layer(x) * self.table + self.tables[0])
+
+
+def untidy():
+    return Untidy(), (torch.ones(4, 64),)
+
+
+def test_your_model_with_plain_tensors_and_an_item_is_timed(study):
+    run = study("your_model", model="faults:untidy", warmup=1, reps=3)
+    assert [row["dtype"] for row in run["rows"] if row.get("median_ms")] == ["bf16", "float32"]
+    assert len(warnings_of(run, "fallback")) == 2
+
+
+def test_the_denoise_reference_is_float32_where_tf32_is_the_default(study, monkeypatch):
+    seen = set()
+    matmul = EmulatingOps.matmul
+
+    def watched(*args):
+        seen.add(torch.backends.cuda.matmul.fp32_precision)
+        return matmul(*args)
+
+    monkeypatch.setattr(EmulatingOps, "matmul", watched)
+    with float32_precision("tf32"):
+        study("denoise", version="n15", trace_layout="single", profile=False, **TINY)
+        assert (seen, torch.backends.cuda.matmul.fp32_precision) == ({"ieee"}, "tf32")
+
+
+def test_a_model_that_does_not_fit_is_refused_but_cached_blocks_count_as_free(gpu):
+    free = gpu.free_bytes()
+    held = torch.empty(free - (1 << 30), dtype=torch.uint8, device="cuda")
+    with pytest.raises(wb.WorkbenchError, match=r"1\.1 GB is free"):
+        hardware.require_memory(2e9, "it", gpu.free_bytes())
+    del held
+    assert gpu.free_bytes() == free
+
+
+def test_free_memory_is_the_hosts_where_the_gpu_shares_it(monkeypatch):
+    monkeypatch.setenv("STUB_INTEGRATED", "1")
+    with wb.open_session("cuda") as gpu:
+        assert gpu.free_bytes() is None
+
+
+def test_mig_slices_have_a_lock_each_and_no_data_sheet(monkeypatch):
+    assert roofline.card_of(hardware.resolve("cuda").name).name == "NVIDIA H100 SXM"
+    monkeypatch.setenv("STUB_MIG", "1")
+    monkeypatch.setenv("STUB_NAME", "NVIDIA H100 80GB HBM3 MIG 1g.10gb")
+    first, second = hardware.present("cuda")
+    assert first.facts["uuid"] == second.facts["uuid"]
+    assert first.lock_key != second.lock_key
+    assert roofline.card_of(first.name) is None
+
+
+@pytest.mark.parametrize(("busy_percent", "kept_s"), [("0", 30 * 86400), ("90", 600)])
+def test_ceilings_of_a_busy_gpu_are_soon_measured_again(gpu, monkeypatch, cache, busy_percent, kept_s):
+    monkeypatch.setenv("STUB_BUSY", busy_percent)
+    monkeypatch.setattr(hardware, "left_attached", set())
+    assert set(gpu.ceilings(["int8"]).tflops) == {"int8"}
+    (path,) = cache.iterdir()
+    assert json.loads(path.read_text())["expires"] - time.time() == pytest.approx(kept_s, abs=120)
+
+
+def test_a_failed_fp8_probe_costs_only_its_own_rate_and_is_not_cached(gpu, monkeypatch, cache):
+    monkeypatch.setenv("STUB_NO_CUBLASLT", "1")
+    assert set(gpu.ceilings(["bf16", "fp8_e4m3"]).tflops) == {"bf16"}
+    monkeypatch.setenv("STUB_NO_CUBLASLT", "0")
+    assert set(gpu.ceilings(["bf16", "fp8_e4m3"]).tflops) == {"bf16", "fp8_e4m3"}
+
+
+def test_a_fault_in_the_conv_sweep_is_an_error_and_gets_a_new_worker(study, stub, monkeypatch, tmp_path):
+    sliced = torch_builder.sliced
+
+    def faulty(shape, weight, slicing, count):
+        if count == 2:
+            stub.stub_fault()
+        if count == 3:
+            raise RuntimeError("no such kernel")
+        return sliced(shape, weight, slicing, count)
+
+    monkeypatch.setattr(torch_builder, "sliced", faulty)
+    before = InlineWorker.started
+    with pytest.raises(wb.WorkbenchError, match=r"1 of 4 rows failed.*cuda:0 faulted.*illegal memory access"):
+        study("conv_slices", size="tiny", only="dl5", cfg="auto,h2,h3,h4", calls=1)
+    assert wb.load_runs(tmp_path)["status"].tolist() == ["ok", "error", "rejected", "ok"]
+    assert InlineWorker.started - before >= 2
+
+
+def test_a_jax_cell_that_was_asked_for_fails_without_jax(study):
+    with pytest.raises(wb.WorkbenchError, match="jax is not installed"):
+        study("pi05_views", frontends="jax_bf16", **PI05)
+
+
+def test_a_time_after_a_profile_says_that_cupti_is_attached(gpu, monkeypatch):
+    monkeypatch.setattr(hardware, "left_attached", set())
+    trace = gpu.capture(torch.neg, X)
+    assert wb.time_replays(trace, reps=3).observers == ""
+    torch_profile.spans(trace.replay, cuda=True)
+    assert "CUPTI" in wb.time_replays(trace, reps=3).observers
+
+
+def test_the_advice_after_a_hang_resets_only_that_gpu(monkeypatch, tmp_path):
+    class Hung(InlineWorker):
+        def start(self, setup, timeout_s):
+            super().start(lambda: None, timeout_s)
+            raise WorkerFailed("timeout", "no result")
+
+    monkeypatch.setattr(sweep, "Worker", Hung)
+    run = wb.start_run("hang", values={"device": "cuda:1", "out": tmp_path})
+    with pytest.raises(wb.WorkbenchError, match="--gpu-reset -i GPU-22222222-"):
+        wb.run_sweep(run, [{}], lambda: None, fresh=True)
+    run.abandon()
+
+
+def test_a_warm_up_lasts_until_the_clocks_have_risen(gpu, monkeypatch):
+    monkeypatch.setattr(timing, "GPU_WARM_UP_S", 0.05)
+    trace = gpu.capture(torch.neg, X)
+    start = time.perf_counter()
+    wb.time_replays(trace, warmup=1, reps=3)
+    assert time.perf_counter() - start >= 0.05
+
+
+@pytest.mark.parametrize("part", [basics.torch_formats, basics.graphs])
+def test_the_self_test_finds_that_this_gpu_computes_nothing(part, tmp_path):
+    check = part(hardware.resolve("cuda"), tmp_path)
+    assert (check.passed, check.rel_l2) == (False, 1)
