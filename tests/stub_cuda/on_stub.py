@@ -1,10 +1,13 @@
 """For tests on the stub. It gives zeros and meaningless times, so no test here asserts an accuracy or a speed."""
 
+import contextlib
 import ctypes
 import functools
 import gc
 import json
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -52,6 +55,9 @@ class InlineWorker:
 def stub(monkeypatch):
     torch.backends.cudnn.enabled = False  # the stub has none
     torch.backends.cuda.enable_cudnn_sdp(False)
+    no_kernels = contextlib.nullcontext(types.SimpleNamespace(events=list))
+    monkeypatch.setattr(torch.profiler, "profile", lambda **_: no_kernels)  # CUPTI needs a real driver
+    monkeypatch.setitem(sys.modules, "jax", None)  # and so does JAX, so it counts as not installed
     monkeypatch.setattr(timing, "GPU_WARM_UP_S", 0)
     monkeypatch.setattr(sweep, "Worker", InlineWorker)
     monkeypatch.setattr(baselines, "Worker", InlineWorker)
