@@ -120,6 +120,7 @@ def test_a_target(example):
 
 def test_a_sweep(example):
     (record,) = example("A range of sizes")
+    assert record["params"]["sweep"] == "batch=1,8,32"  # as the report's command repeats it
     rows = [row for row in record["rows"] if "batch" in row]
     assert [(row["batch"], row["flops"]) for row in rows] == [(n, FLOPS * n // 8) for n in (1, 8, 32)]
     assert all(row["per_s"] == pytest.approx(1e3 * row["batch"] / row["median_ms"]) for row in rows)

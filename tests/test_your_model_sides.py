@@ -114,6 +114,15 @@ def test_an_export_is_right_and_its_fault_is_named(judge, tmp_path, factory, wei
     assert next(row["module"] for row in graphs(wrong).taps if row["status"] == "wrong") == module
 
 
+def test_int8_hides_no_small_fault_in_a_node_that_stays_in_float32(judge, tmp_path):
+    graph = onnx.load(export(tmp_path / "int8.onnx", encoder, form="dynamic int8"))
+    norm = next(node for node in graph.graph.node if node.op_type == "LayerNormalization")
+    next(setting for setting in norm.attribute if setting.name == "epsilon").f = 1e-3
+    onnx.save(graph, tmp_path / "int8.onnx")
+    found = judge(export(tmp_path / "a.onnx", encoder), str(tmp_path / "int8.onnx"))
+    assert (found.output.passed, found.blamed) == (True, norm.output[0])
+
+
 def mlp():
     return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)), torch.randn(16, 32)
 

@@ -192,6 +192,12 @@ def test_folded_batchnorm_has_moved_and_a_later_fault_is_still_named(judge, dtyp
     assert badly_folded.blamed == "2.conv"
 
 
+def normed():
+    norm = nn.LayerNorm(32)
+    nn.init.uniform_(norm.weight, 0.5, 2)
+    return between(nn.ReLU(), nn.Linear(32, 32), norm, rows=32)
+
+
 def gain_into_next(model):
     model[4].weight.mul_(model[3].weight)
     model[3].weight.fill_(1)
@@ -211,12 +217,7 @@ def channels_reordered(model):
 @pytest.mark.parametrize("move", [gain_into_next, scale_across_relu, channels_reordered])
 @pytest.mark.parametrize("dtype", ["float32", "bf16"])
 def test_other_moved_work(judge, move, dtype):
-    def model():
-        norm = nn.LayerNorm(32)
-        nn.init.uniform_(norm.weight, 0.5, 2)
-        return between(nn.ReLU(), nn.Linear(32, 32), norm)
-
-    found = judge(model, changed(move), dtype=dtype)
+    found = judge(normed, changed(move), dtype=dtype)
     assert found.right and found.moved
 
 
@@ -392,3 +393,7 @@ def test_a_quantised_module_is_judged_by_its_format(judge, kind):
     found = judge(model, quantised)
     assert found.right and 1e-3 < found.output.rel_l2 < 0.05
     assert judge(model, lambda model: quantised(changed(lambda m: m[2].weight.mul_(1.3))(model))).blamed == "2"
+    other_gelu = changed(lambda m: setattr(m[1], "approximate", "tanh"))
+    assert judge(model, lambda model: quantised(other_gelu(model))).blamed == "1"
+    folded = judge(normed, lambda model: quantised(changed(gain_into_next)(model)))
+    assert folded.right and folded.moved == ["3"]

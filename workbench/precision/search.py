@@ -78,12 +78,11 @@ class Found:
         text = (
             f"Within an error of {self.budget:.3g}, the smallest policy found streams "
             f"{wording.size(self.chosen.total_bytes)}, against {wording.size(uniform.total_bytes)} for "
-            f"{self.best_uniform} throughout; its emulated error on held-out inputs is {self.held_out_error:.3g}."
+            f"{self.best_uniform} throughout; its emulated error on held-out inputs is {self.held_out_error:.3g}"
         )
+        text += " (the weights are synthetic, so this only shows the method)." if synthetic else "."
         if self.chosen.total_bytes > uniform.total_bytes:
             text += f" With {self.best_uniform} throughout, too little of the budget is left for other inputs."
-        if synthetic:
-            text += " The weights are synthetic, so this only shows the method."
         return text
 
 

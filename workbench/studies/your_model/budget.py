@@ -36,7 +36,7 @@ class Emulator:
         if not self.formats:
             assert job.target
             self.formats = search.formats_of(job.target)
-        self.counted = reference.count() or Work([])
+        self.counted = reference.emulated({}, "float32").count() or Work([])
         self.samples = Samples(job, reference)
         self.others = self._activations()
 

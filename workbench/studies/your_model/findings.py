@@ -1,5 +1,6 @@
 """The result in words, and the record's summary."""
 
+import re
 from collections.abc import Sequence
 
 from workbench import wording
@@ -75,7 +76,8 @@ def finding(
 def _name(record: Record) -> str:
     if record["implementation"] == wording.BUILTIN:
         return "The example model"
-    return record["implementation"].replace("the dump", "The dump", 1)
+    name = re.sub(r"@[0-9a-f]+(-dirty)?$", "", record["implementation"])
+    return name.replace("the dump", "The dump", 1)
 
 
 def _format(row: Row) -> str:
@@ -96,8 +98,12 @@ def _time(record: Record, row: Row, taps: Sequence[Row], reference: Row | None, 
     if row["status"] == "wrong":
         return f"{name} is wrong {where}: {row['reason']}."
     if not row.get("median_ms"):
-        right = "is right" if row["checked"] else "runs"
-        return f"{name} {right} {where}, which gives no time."
+        result = "runs"
+        if row.get("rel_l2") is not None:
+            result = f"errs by {_share(row['rel_l2'])}"
+        elif any(tap["status"] == "ok" for tap in taps):
+            result = "has no bad tap"
+        return f"{name} {result} {where}, which gives no time."
     text = f"{name} takes {wording.timed(row)} {where}"
     if row.get("x_floor"):
         text += f", {wording.against_floor(row)}"
@@ -136,9 +142,8 @@ def _speed(record: Record, row: Row, reference: Row, speed: Comparison | None) -
 
 def _error(record: Record, row: Row, reference: Row | None) -> str:
     if row.get("rel_l2") is not None:
-        share = f"{row['rel_l2']:.2%}" if row["rel_l2"] >= 1e-4 else f"{row['rel_l2']:.1e}"
         against = reference["dtype"] if reference else "float32"
-        text = f"Its output's error against {against} is {share}, on {wording.weights(record)}"
+        text = f"The output's error against {against} is {_share(row['rel_l2'])}, on {wording.weights(record)}"
         if _warned(record, "large_error"):
             text += ", which the format explains, but which may be too large to use"
         if _warned(record, "padding"):
@@ -147,8 +152,12 @@ def _error(record: Record, row: Row, reference: Row | None) -> str:
             text += "; some outputs were not compared"
         return f"{text}."
     if row.get("flipped") is not None:
-        return f"Of its integer outputs, {row['flipped']:.2%} differ from the reference's."
-    return "Its output's error could not be measured." if row["checked"] else "It gives no output to check."
+        return f"Of the integer outputs, {row['flipped']:.2%} differ from the reference's."
+    return "The output's error could not be measured." if row["checked"] else "It gives no output to check."
+
+
+def _share(error: float) -> str:
+    return f"{error:.2%}" if error >= 1e-4 else f"{error:.1e}"
 
 
 def _warned(record: Record, kind: str) -> bool:
@@ -214,8 +223,9 @@ def _sweep(record: Record, column: str) -> str:
     rows = [row for row in record["rows"] if row.get("point") and row.get(column)]
     if len(rows) < 2:
         return ""
+    first = f"Those figures are at {next(row['point'] for row in record['rows'] if row.get('point'))}."
     if column == "floor_ms":
         ends = [f"{wording.ms(row[column])} at {row['point']}" for row in (rows[0], rows[-1])]
-        return f"Over the sweep, the floor goes from {ends[0]} to {ends[1]}."
+        return f"{first} Over the sweep, the floor goes from {ends[0]} to {ends[1]}."
     ends = [f"{wording.timed(row)} at {row['point']}" for row in (rows[0], rows[-1])]
-    return f"Over the sweep, it goes from {ends[0]} to {ends[1]}."
+    return f"{first} Over the sweep, it goes from {ends[0]} to {ends[1]}."

@@ -81,6 +81,29 @@ def after_quantising(model: Any) -> dict[str, str]:
     return seen
 
 
+def left_in_float32(model: Any, reference: Any, shared: set[str]) -> set[str]:
+    """Of the tensors that two graphs share, those that one plain node makes from others of them and from constants.
+
+    A quantiser may also correct a bias, so a constant of several values must be the reference's own.
+    """
+    originals = {tensor.name: tensor for tensor in reference.graph.initializer}
+    constants = {node.output[0] for node in model.graph.node if node.op_type == "Constant"}
+    for tensor in model.graph.initializer:
+        is_number = tensor.data_type == TensorProto.FLOAT and np.prod(tensor.dims) == 1
+        if is_number or tensor == originals.get(tensor.name):
+            constants.add(tensor.name)
+    for node in model.graph.node:
+        if node.op_type == "Identity" and node.input[0] in constants:  # an exporter stores equal weights once
+            constants.add(node.output[0])
+    plain = shared - after_quantising(model).keys()
+    known = plain | constants
+    found: set[str] = set()
+    for node in model.graph.node:
+        if node.op_type not in PRODUCTS and "quantize" not in node.op_type.lower() and known.issuperset(reads(node)):
+            found.update(plain.intersection(node.output))
+    return found
+
+
 def weights(model: Any) -> dict[str, Weight]:
     """Its float32 initializers, but for single numbers."""
     outputs_last = set()

@@ -115,6 +115,12 @@ class OnnxSide(Reference):
             self.notes.append(RunWarning("matched_by_value", text))
         return pairs | {ours: theirs for theirs, ours in self.names.items()}
 
+    def unrounded_taps(self, like: Reference, found: Arrays) -> set[str]:
+        if self.dtype not in ("int8", "int4") or self.numerics != "native" or not isinstance(like, OnnxSide):
+            return set()
+        shared = {name for name in found if name in self.tensors and self.tensors[name].dtype != np.float16}
+        return onnx_graphs.left_in_float32(self.model, like.model, shared)
+
     def graph(self) -> Graph:
         return {name: onnx_graphs.reads(node) for name, node in onnx_graphs.activations(self.model).items()}
 

@@ -78,8 +78,8 @@ class Params(parameters.Params):
             raise ValueError("give port or device_taps, not both")
         if self.tap_names and not (self.port or self.device_taps):
             raise ValueError("tap_names describes your taps: give device_taps or port too")
-        if self.device_taps and (self.sweep or self.dry_run):
-            raise ValueError("a dump is of one run, so device_taps takes neither sweep nor dry_run")
+        if self.device_taps and (self.sweep or self.dry_run or self.target):
+            raise ValueError("a dump has no work to count or time, so device_taps takes no sweep, dry_run or target")
         if self.policy and self.dtype:
             raise ValueError("give dtype or policy, not both")
         if self.formats and not self.error_budget:
@@ -92,6 +92,10 @@ class Params(parameters.Params):
         if self.save_taps and (self.save_taps.is_dir() or self.save_taps.resolve() in read):
             raise ValueError(f"save_taps={self.save_taps} is a folder, or a file that this run also uses")
         return self
+
+    @pydantic.field_serializer("sweep", when_used="json-unless-none")
+    def _as_typed(self, sweep: dict[str, list[Any]]) -> str:
+        return " ".join(f"{name}={','.join(map(str, values))}" for name, values in sweep.items())
 
     @property
     def points(self) -> list[Point]:

@@ -62,7 +62,7 @@ def against_size(rows: pd.DataFrame, sweep: Mapping[str, Sequence[object]] | Non
         if "ci_low_ms" in group:
             axes[0].vlines(group[name], group.ci_low_ms, group.ci_high_ms, color=colour)
     sizes = sweep[name]
-    for ax, title, unit in zip(axes, ("Time", "Throughput"), ("ms", f"{name} a second"), strict=True):
+    for ax, title, unit in zip(axes, ("Time", "Throughput"), ("ms", f"{name} per second"), strict=True):
         if ax.lines and all(isinstance(size, int | float) and size > 0 for size in sizes):
             plots.log_scale(ax)
             ax.set_xticks(sizes, [f"{size:,}" for size in sizes])
@@ -76,7 +76,10 @@ def worst_taps(taps: pd.DataFrame) -> display.Table | None:
     """The wrong ones, and then those nearest to their limit."""
     if taps.empty:
         return None
-    if "limit" in taps:
-        order = pd.DataFrame({"wrong": taps.status == "wrong", "share": taps.get("local_rel_l2", 0) / taps.limit})
+    if "local_rel_l2" in taps:
+        order = pd.DataFrame({"wrong": taps.status == "wrong", "share": taps.local_rel_l2 / taps.limit})
+        order = order[order.wrong | (order.share > 0)]
         taps = taps.loc[order.sort_values(["wrong", "share"], ascending=False).index]
-    return display.table(taps.head(8), *"tap node judged_in local_rel_l2 limit rel_l2 pcc status reason".split())
+    if taps.empty:
+        return None
+    return display.table(taps.head(8), *"tap status local_rel_l2 limit rel_l2 judged_in reason node".split())

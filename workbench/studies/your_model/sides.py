@@ -77,6 +77,10 @@ class Side:
         """The same pair without the rounding, under which a small fault would hide. None where it cannot be had."""
         return None
 
+    def unrounded_taps(self, like: "Reference", found: Arrays) -> set[str]:
+        """Of a quantised side's taps, those that it still computes in float32, where no rounding hides a fault."""
+        return set()
+
     def other_settings(self, reference: "Reference") -> dict[str, str]:
         """By the reference's module, how this side's is known to be set up otherwise."""
         return {}

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from workbench import interleave
-from workbench.errors import WorkbenchError
 from workbench.interleave import Comparison
 from workbench.record import Row
 from workbench.rows import make_row
@@ -16,11 +15,9 @@ from workbench.work import Work
 COMPARISON_S = 5  # the most time that the interleaved comparison takes, beyond its least number of pairs
 
 
-def target_row(job: Job, tested: Side, planned: Work | None) -> Row:
+def target_row(job: Job, tested: Side, planned: Work) -> Row:
     """The predicted floor on the target, and whether the weights and the largest op's activations fit its memory."""
     assert job.target
-    if planned is None:
-        raise WorkbenchError("a dump has no work to count, so it takes no target")
     largest_op = max((cost.activation_bytes for cost in planned.costs), default=0)
     activations = max(largest_op, planned.input_bytes + planned.output_bytes)
     needed = (planned.parameter_bytes or planned.total_bytes) + activations

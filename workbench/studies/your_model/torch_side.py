@@ -220,6 +220,20 @@ class TorchSide(Reference):
             self.notes.append(RunWarning("no_float32", text))
             return None
 
+    def unrounded_taps(self, like: Reference, found: Arrays) -> set[str]:
+        origins = like.tapped[1]
+        packed = torch_formats.quantised(self.module)
+        is_float32 = all(x.dtype not in HALVES for x in self.module.parameters())
+        if not packed or not is_float32 or torch_formats.has_quantised_activations(self.module):
+            return set()
+        if origins.keys() - found.keys():  # then a module may not be given the port's own input
+            return set()
+        plain = set()
+        for path, part in self.module.named_modules():
+            if path not in packed and not list(part.children()):
+                plain.add(torch_taps.renamed(plain_name(path), self.names))
+        return {tap for tap, origin in origins.items() if origin.module in plain and not origin.is_input}
+
     def other_settings(self, reference: Reference) -> dict[str, str]:
         """Beside a large variance, a wrong epsilon changes less than float32's rounding does."""
         if self.port is None or not isinstance(reference, TorchSide):
@@ -297,7 +311,9 @@ class Emulated(TorchSide):
         return torch_formats.emulate(self.exact.module, self.chosen, self.activations)
 
     def count(self, tiled: bool = False) -> Work:
-        return precision.recount(self.exact.count(), self.exact.weights(), self.chosen, self.activations, tiled)
+        with torch_taps.no_fast_path():  # which no other device has
+            work = self.exact.count()
+        return precision.recount(work, self.exact.weights(), self.chosen, self.activations, tiled)
 
     def capture(self) -> None:
         return None

@@ -53,6 +53,17 @@ def uncompiled() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def no_fast_path() -> Iterator[None]:
+    """The fast path of torch's transformer skips its submodules, and drops padded places from its tensors."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
 class Sources(TorchDispatchMode):
     """Follows every op, to know from which taps each tensor was computed."""
 
@@ -103,9 +114,7 @@ class Recorder:
                     before = functools.partial(self._before, name)
                     stack.enter_context(part.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
                     stack.enter_context(part.register_forward_hook(functools.partial(self._after, name)))
-            # The fast path of torch's transformer skips its submodules, and drops padded places from its tensors.
-            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-            torch.backends.mha.set_fastpath_enabled(False)
+            stack.enter_context(no_fast_path())
             stack.enter_context(uncompiled())
             stack.enter_context(self.sources or contextlib.nullcontext())
             args, kwargs = self._before(ROOT, module, args, kwargs)

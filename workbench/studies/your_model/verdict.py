@@ -165,6 +165,7 @@ def _localise(reference: Reference, exact: Reference, tested: Side, unused: set[
     _, activations = tested.rounding(reference.weights())
     emulation = reference.explaining(tested)
     usable = {tap: x for tap, x in found.items() if tap in expected and _can_replace(x, expected[tap])}
+    unrounded = tested.unrounded_taps(reference, usable)
     judged: dict[frozenset[str], list[Row]] = {}
     padded = padding.find(reference.named_inputs())
     places = {tap: padding.places(x, padded, origins[tap].module == ROOT) for tap, x in expected.items()}
@@ -176,14 +177,18 @@ def _localise(reference: Reference, exact: Reference, tested: Side, unused: set[
         if frozenset(freed) not in judged:
             forced = {tap: x for tap, x in usable.items() if tap not in freed}
             local = exact.taps(reference, forced)
-            sound = emulation.taps(reference, _rounded(forced, activations))
+            sound = _rounded(emulation.taps(reference, _rounded(forced, activations)), activations)
+            floors = dict.fromkeys(expected, ROUNDING.get(activations, ROUNDING["bf16"]))
+            for tap in () if freed else unrounded:
+                sound.pop(tap, None)
+                floors[tap] = ROUNDING[precision.REORDERED]
             judged[frozenset(freed)] = localise.localise(
                 found | unpadded(found, expected),
                 expected,
                 local=unpadded(found, local),
                 exact=local,
-                sound=unpadded(_rounded(sound, activations), local),
-                floor=ROUNDING.get(activations, ROUNDING["bf16"]),
+                sound=unpadded(sound, local),
+                floor=floors,
                 factor=FACTOR,
             )
         return judged[frozenset(freed)]
