@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import html
 import operator
 import os
 import re
@@ -32,7 +33,7 @@ def test_scripts(tmp_path, code):
     assert done.returncode == 0, done.stderr
     result = Result(0, "", "", tmp_path / "outputs")
     assert result.record["status"] == "ok"
-    assert result.record["finding"] in result.report
+    assert result.record["finding"] in html.unescape(result.report)
     for row in result.record["rows"]:
         assert row["median_ms"] == (None if "tt-mock" in code else pytest.approx(np.median(row["samples_ms"])))
 
