@@ -50,7 +50,7 @@ def test_the_tutorial(tmp_path):
         assert promised in done.stdout + done.stderr, line
     assert "the gate fails: the outputs" in done.stderr
     searched, applied = (Result(0, "", "", tmp_path / out).record for out in ("search", "outputs"))
-    assert searched["summary"]["search"]["held_out_error"] < 0.025
+    assert searched["summary"]["search"]["rel_l2"] < 0.025
     assert 0.002 < applied["summary"]["rel_l2"] < 0.025
 
 

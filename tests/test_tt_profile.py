@@ -169,6 +169,13 @@ def test_rows_with_no_true_time_are_named_and_left_out(tmp_path):
     ]
 
 
+def test_a_spreadsheets_hint_and_total_add_no_time(tmp_path):
+    (tmp_path / "ops.csv").write_text("\n".join(["sep=,", HEAD, op("A", 2700), "Total,,,,2700,,", ",,,,2700,,"]))
+    part = tt_profile.select(tt_profile.read(tmp_path / "ops.csv"))
+    assert part.device_ms == pytest.approx(0.0027)
+    assert "line 4 (Total), line 5" in part.warnings[0]
+
+
 def test_an_unknown_op_has_no_floor_and_no_advice(tmp_path):
     rows = tt_profile.rows(tt_profile.select(made_up(tmp_path, op("MyNormMatmulThing", 9))), roofline.card("p150"))
     assert [(row["op_class"], row["floor_us"], row["advice"]) for row in rows] == [("other", None, None)]

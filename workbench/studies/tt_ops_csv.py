@@ -18,6 +18,7 @@ OP, DURATION, GAP = "OP CODE", "DEVICE KERNEL DURATION [ns]", "OP TO OP LATENCY 
 TRACE, REPLAY = "METAL TRACE ID", "METAL TRACE REPLAY SESSION ID"
 CYCLES = ("DEVICE FW START CYCLE", "DEVICE FW END CYCLE", "DEVICE FW DURATION [ns]")
 TENSOR_COLUMN = re.compile(r"((?:IN|OUT)PUT_\d+)_([WZYX]|DATATYPE|MEMORY)(?:_PAD\[LOGICAL\])?")
+SUMMED = re.compile(r"((grand |sub)?totals?|sum|average|mean)?:?", re.IGNORECASE)  # a row that a user added below
 FAMILIES = {"wormhole": 1.0, "blackhole": 1.35}  # their clocks, in GHz
 MAX_BYTES = 1 << 30
 MAX_ROWS = 1_000_000
@@ -151,6 +152,7 @@ def replays(path: Path, card: roofline.Card) -> list[list[tuple[str, float, floa
 def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Each row's cells, with the line that it starts on."""
     line = 1
+    skipped = 0
     try:
         if path.stat().st_size > MAX_BYTES:
             raise WorkbenchError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB: profile fewer replays")
@@ -158,10 +160,13 @@ def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
             encoding = json.detect_encoding(raw.read(4))
         with path.open(encoding=encoding, errors="replace", newline="") as text:
             first = text.readline()
+            if first.lower().startswith("sep="):  # Excel's hint
+                first = text.readline()
+                skipped = 1
             rows = csv.reader(itertools.chain([first], text), delimiter=max(",;\t", key=first.count), strict=True)
             for cells in rows:
                 yield line, cells
-                line = rows.line_num + 1
+                line = rows.line_num + skipped + 1
     except OSError as error:
         raise WorkbenchError(f"cannot read {path}: {error.strerror}") from None
     except csv.Error as error:
@@ -264,6 +269,8 @@ class _Reader:
         fault = None
         if not duration and not cut_short:
             fault = "untimed" if kind in ("", "tt_dnn_device") else "host"
+        elif SUMMED.fullmatch(self.cell(cells, OP)):
+            fault = "corrupt"
         elif cut_short or overlong or clock_jumped or not device_ns > 0 or math.isnan(gap_ns):
             fault = "corrupt"
         device = self.identifier(cells, "DEVICE ID")
