@@ -123,10 +123,14 @@ def log_scale(ax: Axes, which: str = "xy", base: int = 10) -> None:
         def minor(value: float, _: int, axis: Any = axis) -> str:
             low, high = sorted(axis.get_view_interval())
             digit = f"{value:e}"[0]
-            return f"{value:,g}" if high < 4 * low or (high < 50 * low and digit in "25") else ""
+            return _plain(value) if high < 4 * low or (high < 50 * low and digit in "25") else ""
 
-        axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}"))
+        axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: _plain(value)))
         axis.set_minor_formatter(ticker.FuncFormatter(minor))
+
+
+def _plain(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:g}"
 
 
 def bars(
@@ -322,6 +326,7 @@ def roofline(
         low, high = (f"{predicted[name]:.3g}" for name in (names[0], names[-1]))
         at = float(np.mean([predicted[name] for name in names]))
         label = textwrap.fill(f"{'; '.join(names)}: {low if low == high else f'{low} to {high}'} (predicted)", 60)
+        label = label.lstrip("_")  # or the legend would drop it
         height = min(at * roofs[0].gbs / 1e3, roofs[0].rate(dtype))
         ax.plot(at, height, MARKERS[i % 7], color=COLOURS[i % 7], mfc="none", ms=9, mew=1.8, label=label)
     for i, (label, point) in enumerate(measured.items()):

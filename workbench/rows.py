@@ -10,6 +10,7 @@ from workbench.timing import Timing, floor_warnings, samples_needed
 from workbench.work import Work
 
 ENOUGH_FOR_A_MEDIAN = 6  # the fewest samples that give it a 95% interval
+ABOUT_SAMPLES = ("few_samples", "noise", "drift", "budget")  # kinds of warning
 NUMERICS = ("native", "emulated")
 TIMES = """median_ms p50_ms p90_ms p95_ms min_ms mean_ms ci_low_ms ci_high_ms device_median_ms first_call_ms compile_ms
 capture_ms us ms_per_tick samples_ms device_samples_ms x_floor effective_gbs""".split()
@@ -44,6 +45,8 @@ def make_row(
             row[f"p{percentile}_ms"] = None
     if len(timing.samples_ms) >= ENOUGH_FOR_A_MEDIAN:  # and no percentile is left that lacks samples
         timing = timing.without("few_samples")
+    if not may_have_time(row, timing.device):
+        timing = timing.without(*ABOUT_SAMPLES)
     warnings = list(timing.warnings)
 
     if work is not None:
