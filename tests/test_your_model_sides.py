@@ -147,6 +147,10 @@ def test_a_jax_function(judge):
     half = judge(mlp, in_jax("bfloat16"), framework="jax")
     assert half.right and 1e-3 < half.output.rel_l2 < 0.02
     assert judge(mlp, in_jax(approximate=True), framework="jax").blamed == "1"
+    declared = judge(mlp, in_jax(approximate=True), framework="jax", dtype="bf16")
+    assert declared.right and "cast" in declared.notes
+    with pytest.raises(wb.WorkbenchError, match="cannot be emulated as int8"):
+        judge(lambda: (lambda x: x @ x, np.ones((4, 4), np.float32)), framework="jax", dtype="int8")
     untapped = judge(mlp, in_jax(approximate=True, tapped=False), framework="jax")
     assert (untapped.right, untapped.taps) == (False, []) and "no_taps" in untapped.notes
 
@@ -173,6 +177,21 @@ def test_every_format_errs_in_the_order_of_its_bits(judge):
     order = ["float32", "fp16", "bf16", "int8", "fp8_e4m3", "nvfp4"]
     assert sorted(order, key=errors.get) == order
     assert 0 < errors["tf32"] < errors["bf16"] < errors["bfp8_b"] < errors["bfp4_b"] < 0.3
+
+
+def test_a_format_changes_the_bytes_of_every_weight(tmp_path):
+    def tied():
+        head = nn.Linear(32, 50, bias=False)
+        table = nn.Embedding(50, 32)
+        table.weight = head.weight
+        return nn.Sequential(table, nn.Linear(32, 32, bias=False), head), torch.randint(50, (2, 9))
+
+    def plain():
+        return nn.Sequential(nn.Linear(32, 64, bias=False), nn.Linear(64, 32, bias=False)), torch.randn(2, 9, 32)
+
+    for model, values in ((tied, 82 * 32), (export(tmp_path / "plain.onnx", plain), 128 * 32)):
+        record = your_models.run_notebook(tmp_path, model=model, target="thor", dtype="fp8", dry_run=True)
+        assert record["summary"]["target_bytes"] == values
 
 
 def test_a_model_too_large_to_hold_is_planned_on_the_meta_device(tmp_path):

@@ -13,6 +13,7 @@ import numpy as np
 from workbench import arrays, dumps, files, formats
 from workbench.errors import RunWarning, WorkbenchError
 from workbench.session import Session
+from workbench.studies.your_model import precision
 from workbench.studies.your_model.sides import (
     ROOT,
     Arrays,
@@ -36,10 +37,9 @@ class FunctionSide(Reference):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         session: Session,
-        dtype: str | None = None,
         names: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(f"the {session.framework} function", dtype or "float32")
+        super().__init__(f"the {session.framework} function", "float32")
         self.fn = fn
         self.args, self.kwargs = arrays.map_tensors(_on_host, (args, kwargs))
         self.session = session
@@ -50,9 +50,17 @@ class FunctionSide(Reference):
             self.tap_parameter = inspect.signature(fn).parameters.get("tap")
         with self._running():
             self.work = session.count(self, self.args, self.kwargs)
-        if dtype is None:
-            used = [name for name in self.work.flops_by_dtype or [self.work.dtype] if name in formats.STORAGE]
-            self.dtype = min(used, key=lambda name: formats.STORAGE[name][0], default="float32")  # type: ignore[index]
+        self.formats = [name for name in self.work.flops_by_dtype or [self.work.dtype or ""] if name in formats.STORAGE]
+        self.dtype = min(self.formats, key=lambda name: formats.STORAGE[name][0], default="float32")
+
+    def judge_as(self, dtype: str, reference: Reference) -> None:
+        """A row's format is one that the function multiplies in, whatever it is judged as."""
+        if dtype in self.formats:
+            self.dtype = dtype
+            return
+        self.declared = (precision.uniform(reference.weights(), dtype), precision.activations_of(dtype))
+        text = f"the function multiplies in {self.dtype}, so its row says so; its error is judged as that of {dtype}"
+        self.notes.append(RunWarning("cast", text))
 
     def __call__(self, args: Any, kwargs: Any, tap: Callable[[str, Any], Any] | None = None) -> Any:
         if self.tap_parameter and (tap or self.tap_parameter.default is inspect.Parameter.empty):

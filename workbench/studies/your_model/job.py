@@ -119,7 +119,7 @@ def load_reference(job: Job, point: Point | None = None, seed: int = 0) -> Refer
     if not _is_module(model):
         if p.framework is None and job.session.framework == "onnxruntime":
             raise WorkbenchError(f"{p.model} gives a function, which cannot be the reference of an ONNX port")
-        side: Reference = FunctionSide(model, args, kwargs, job.session, None if p.port else p.dtype)
+        side: Reference = FunctionSide(model, args, kwargs, job.session)
         side.name = side.dtype
         return side
     session: Any = job.session_of("torch")
@@ -136,10 +136,10 @@ def _port(job: Job, reference: Any, point: Point) -> Side:
     p = job.run.params
     assert p.port
     if is_onnx(p.port):
-        side = _onnx().read(parameters.find(p.port), reference.named_inputs(), job.session)
-        side.names = p.tap_names or {}
-        side.name = f"port in {side.dtype}"
-        return _emulated(job, side, "port in ")
+        graph = _onnx().read(parameters.find(p.port), reference.named_inputs(), job.session)
+        graph.names = p.tap_names or {}
+        graph.name = f"port in {graph.dtype}"
+        return _emulated(job, graph, "port in ")
 
     offered = {"session": lambda: job.session, "weights": reference.weight_values, "dtype": lambda: p.dtype}
     offered["policy"] = lambda: job.policy
@@ -148,7 +148,9 @@ def _port(job: Job, reference: Any, point: Point) -> Side:
         offered["model"] = lambda: reference.cast("", "float32", reference.device).module
     made = call_port(p.port, point, offered)
     if not _is_module(made):
-        side = FunctionSide(made, reference.args, reference.kwargs, job.session, p.dtype, p.tap_names)
+        side = FunctionSide(made, reference.args, reference.kwargs, job.session, p.tap_names)
+        if p.dtype:
+            side.judge_as(p.dtype, reference)
         side.name = f"port in {side.dtype}"
         return _judged_by_policy(job, side, reference)
     if not is_torch or job.session.framework != "torch":

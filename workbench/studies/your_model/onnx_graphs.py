@@ -104,8 +104,19 @@ def left_in_float32(model: Any, reference: Any, shared: set[str]) -> set[str]:
     return found
 
 
+def weight_names(model: Any) -> dict[str, str]:
+    """By initializer. torch's exporter numbers the matrices that it transposes: their module's path is put first."""
+    names = {tensor.name: tensor.name for tensor in model.graph.initializer}
+    for node in reversed(model.graph.node):
+        for name in node.input:
+            if name in names and name.startswith("onnx::"):
+                names[name] = ".".join([*node.name.split("/")[1:-1], name])
+    return names
+
+
 def weights(model: Any) -> dict[str, Weight]:
     """Its float32 initializers, but for single numbers."""
+    names = weight_names(model)
     outputs_last = set()
     for node in model.graph.node:
         transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
@@ -117,7 +128,7 @@ def weights(model: Any) -> dict[str, Weight]:
         size = int(np.prod(tensor.dims))
         if tensor.data_type == TensorProto.FLOAT and size > 1:
             name = tensor.name
-            found[name] = Weight(tuple(tensor.dims), 4 * size, name not in outputs_last, name in tables)
+            found[names[name]] = Weight(tuple(tensor.dims), 4 * size, name not in outputs_last, name in tables)
     return found
 
 
@@ -125,7 +136,9 @@ def emulate(model: Any, chosen: Formats, activation_format: str) -> Any:
     """A copy with each weight that `chosen` names rounded to its format, and the activations that meet one too."""
     model = copy.deepcopy(model)
     graph = model.graph
-    known = weights(model)
+    stored_as = {name: initializer for initializer, name in weight_names(model).items()}
+    known = {stored_as[name]: weight for name, weight in weights(model).items()}
+    chosen = {stored_as[name]: dtype for name, dtype in chosen.items()}
     for tensor in graph.initializer:
         if tensor.name in chosen:
             values = precision.rounded_weight(numpy_helper.to_array(tensor), known[tensor.name], chosen[tensor.name])

@@ -1,5 +1,6 @@
 """An ONNX file as a side, and inputs for one."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,7 +45,7 @@ class OnnxSide(Reference):
 
     def count(self, tiled: bool = False) -> Work:
         if tiled and self.dtype == "float32":
-            return self.in_format(self.name, self.dtype).count(tiled) or Work([])
+            return self.emulated(precision.uniform(self.weights(), "float32"), "float32").count(tiled)
         return self.session.count(self.loaded, *self.args)
 
     def capture(self) -> Trace | None:
@@ -158,7 +159,15 @@ class Emulated(OnnxSide):
         self.activations = activations
 
     def count(self, tiled: bool = False) -> Work:
-        return precision.recount(self.exact.count(), self.exact.weights(), self.chosen, self.activations, tiled)
+        names = onnx_graphs.weight_names(self.exact.model)
+        work = self.exact.count()
+        costs = []
+        for cost in work.costs:  # the count names a weight after whichever node reads it
+            weights = {names.get(name[max(name.find("onnx::"), 0) :], name): n for name, n in cost.weights.items()}
+            costs.append(dataclasses.replace(cost, weights=weights))
+        work = dataclasses.replace(work, costs=costs)
+        self.notes += precision.unconverted(work, self.exact.weights())
+        return precision.recount(work, self.exact.weights(), self.chosen, self.activations, tiled)
 
     def capture(self) -> None:
         return None

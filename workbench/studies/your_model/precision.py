@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from workbench import formats
+from workbench import formats, wording
+from workbench.errors import RunWarning
 from workbench.work import OpCost, Work
 
 Formats = Mapping[str, str]  # a weight's name: its format. A weight that is not named stays as it is
@@ -16,6 +17,7 @@ Formats = Mapping[str, str]  # a weight's name: its format. A weight that is not
 REORDERED = "float32, summed in another order"
 COARSE_INT8 = "int8, with one scale for a tensor"
 
+NOTABLE_SHARE = 0.05  # of the bytes that are read
 SIGNIFICANT_BITS = {REORDERED: 20, "tf32": 11, "fp16": 11, "bf16": 8, "fp8_e4m3": 4, "nvfp4": 2}
 BOTH_OPERANDS = ("tf32", "fp8_e4m3", "int8", "nvfp4", COARSE_INT8)  # their products take activations in them too
 ALONG_OUTPUTS = ("bfp8_b", "bfp4_b")  # Tenstorrent's blocks; other formats' blocks and scales run along the inputs
@@ -100,6 +102,17 @@ def rounded_weight(x: np.ndarray, weight: Weight, dtype: str) -> np.ndarray:
     if weight.is_transposed_in(dtype):
         return rounded(matrix.T, dtype).T.reshape(x.shape)
     return rounded(matrix, dtype).reshape(x.shape)
+
+
+def unconverted(work: Work, weights: Mapping[str, Weight]) -> list[RunWarning]:
+    """A warning where much of what is read is no parameter, and so keeps its format."""
+    others = {name: n for name, n in work.bytes_by(lambda _, name: name).items() if name not in weights}
+    if sum(others.values()) <= NOTABLE_SHARE * work.total_bytes:
+        return []
+    text = (
+        f"{wording.size(sum(others.values()))} of buffers and constants keep their own format: {wording.some(others)}"
+    )
+    return [RunWarning("cast", text)]
 
 
 def recount(

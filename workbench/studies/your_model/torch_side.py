@@ -313,6 +313,7 @@ class Emulated(TorchSide):
     def count(self, tiled: bool = False) -> Work:
         with torch_taps.no_fast_path():  # which no other device has
             work = self.exact.count()
+        self.notes += precision.unconverted(work, self.exact.weights())
         return precision.recount(work, self.exact.weights(), self.chosen, self.activations, tiled)
 
     def capture(self) -> None:

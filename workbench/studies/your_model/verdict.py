@@ -162,7 +162,8 @@ def _localise(reference: Reference, exact: Reference, tested: Side, unused: set[
         text = f"{tested.name} shares no inner tap with the reference, so a fault in it cannot be placed"
         tested.notes.append(RunWarning("no_taps", text))
         return []
-    _, activations = tested.rounding(reference.weights())
+    chosen, activations = tested.rounding(reference.weights())
+    judged_in = precision.main_format(reference.weights(), chosen) if tested.declared else tested.dtype
     emulation = reference.explaining(tested)
     usable = {tap: x for tap, x in found.items() if tap in expected and _can_replace(x, expected[tap])}
     unrounded = tested.unrounded_taps(reference, usable)
@@ -198,7 +199,7 @@ def _localise(reference: Reference, exact: Reference, tested: Side, unused: set[
         rows = moved_work.excuse(judge, reference.graph(), found.keys() - usable.keys())
     for row in rows:
         if origin := origins.get(row["tap"]):
-            row |= {"module": origin.made_by or None, "node": tested.nodes.get(row["tap"]), "judged_in": tested.dtype}
+            row |= {"module": origin.made_by or None, "node": tested.nodes.get(row["tap"]), "judged_in": judged_in}
     return rows
 
 
