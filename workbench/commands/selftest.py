@@ -42,10 +42,10 @@ def main(words: Sequence[str]) -> int:
 
     run = start_run("selftest", Params, values)
     run.record |= {"implementation": wording.BUILTIN, "weights": wording.SYNTHETIC}
-    run.claim()
     with contextlib.redirect_stdout(io.StringIO()) as text:
         doctor.main([])
     run.write_file("doctor.txt", text.getvalue())
+    run.claim()
     try:
         _run_parts(run, chosen)
     finally:

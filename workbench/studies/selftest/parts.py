@@ -111,7 +111,7 @@ def _require_modules(modules: tuple[str, ...]) -> None:
 def _verdict(check: Check | None, device: Device) -> Row:
     if check is None:
         return {"status": "ok", "values": "unchecked" if device.mode == "mock" else None}
-    row: Row = {"rel_l2": check.rel_l2, "reason": check.reason or None}
+    row: Row = {"checked": True, "rel_l2": check.rel_l2, "reason": check.reason or None}
     if check.passed:
         return row | {"status": "ok", "values": "match"}
     return row | {"status": "wrong", "values": "differ"}
