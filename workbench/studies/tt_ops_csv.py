@@ -266,12 +266,11 @@ class _Reader:
         device_ns = self.numbers.read(duration)
         gap_ns = self.numbers.read(self.cell(cells, GAP) or "0")
         clock_jumped = -gap_ns > max(CLOCK_JUMP_NS, device_ns / 2)
+        summed = SUMMED.fullmatch(self.cell(cells, OP))
         fault = None
         if not duration and not cut_short:
             fault = "untimed" if kind in ("", "tt_dnn_device") else "host"
-        elif SUMMED.fullmatch(self.cell(cells, OP)):
-            fault = "corrupt"
-        elif cut_short or overlong or clock_jumped or not device_ns > 0 or math.isnan(gap_ns):
+        elif cut_short or overlong or summed or clock_jumped or not device_ns > 0 or math.isnan(gap_ns):
             fault = "corrupt"
         device = self.identifier(cells, "DEVICE ID")
         program = self.program(cells)
