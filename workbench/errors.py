@@ -85,6 +85,11 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise WorkbenchError(
-            f'{error.name or module} is not installed: run pip install ".[{extra}]" in a clone of device-workbench'
-        ) from None
+        raise WorkbenchError(f"{error.name or module} is not installed: {how_to_install(extra)}") from None
+
+
+def how_to_install(extra: str) -> str:
+    text = f'run pip install ".[{extra}]" in a clone of device-workbench'
+    if extra == "ttnn":  # elsewhere that extra installs nothing
+        text += " (its wheel needs Python 3.12 on x86-64 Linux)"
+    return text

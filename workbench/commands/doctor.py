@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from workbench import hardware, lock, record, tt_cards
-from workbench.errors import WorkbenchError, one_line
+from workbench.errors import WorkbenchError, how_to_install, one_line
 
 SYSTEM_SFPI = Path("/opt/tenstorrent/sfpi")
 
@@ -101,8 +101,7 @@ def back_ends(versions: dict[str, str]) -> list[str]:
 
     def examine(name: str) -> str:
         if importlib.util.find_spec(name) is None:
-            where = " (its wheel needs Python 3.12 on x86-64 Linux)" if name == "ttnn" else ""
-            return f'{name}: not installed; run pip install ".[{name}]" in a clone of device-workbench{where}'
+            return f"{name}: not installed; {how_to_install(name)}"
         # In a process of its own, since a broken build may crash on import.
         code = f"import pkgutil, {name}; print({CUDA_BUILD[name]})"
         done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, stdin=subprocess.DEVNULL)
