@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import workbench as wb
 from workbench import formats
 from workbench.devices import cpu_products
-from workbench.devices.cpu_ops import CpuOps
-from workbench.devices.torch_ops import ACTIVATIONS, DTYPES, TorchOps
+from workbench.devices.cpu_ops import CpuEmulatingOps, CpuOps
+from workbench.devices.torch_ops import ACTIVATIONS, DTYPES, EmulatingOps, TorchOps
 from workbench.devices.torch_rounding import round_weight
 from workbench.ops import Norm
 
@@ -34,6 +34,23 @@ def test_packed_products_equal_plain_ones(monkeypatch, dtype, act):
         assert wb.check_close(found, expected, 1e-5 if dtype == "float32" else 0.01)
     assert tuned.weights["w"].is_mkldnn
     assert torch.equal(tuned.weight("w"), plain.weight("w").to(DTYPES[dtype]))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "bfp4_b", "fp8_e4m3", "float32"])
+@pytest.mark.parametrize("act", [None, "gelu_tanh"])
+def test_emulating_with_bf16_instructions_rounds_in_the_same_places(dtype, act):
+    if not cpu_products.has_bf16_instructions():
+        pytest.skip("this processor has no bf16 instructions")
+    rng = np.random.default_rng(0)
+    weights = {"w": rng.standard_normal((64, 96), np.float32) / 8, "b": rng.standard_normal(96, np.float32)}
+    plan = {"w": wb.TensorSpec((64, 96), dtype), "b": wb.TensorSpec((96,), "bf16")}
+    x = rng.standard_normal((50, 64), np.float32)
+    found, expected = (
+        ops.linear(ops.upload(x), "w", "b", norm=Norm(), act=act, gate=0.3, residual=ops.upload(x[:, :1]))
+        for ops in (CpuEmulatingOps(weights, plan), EmulatingOps(weights, plan))
+    )
+    assert (found != expected).float().mean() < 0.01  # a sum in another order can cross a rounding's edge
+    assert wb.check_close(found, expected, 5e-4)
 
 
 def test_blas_keeps_a_product_that_it_does_faster(monkeypatch):

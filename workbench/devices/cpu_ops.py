@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from workbench.devices import cpu_products
-from workbench.devices.torch_ops import TorchOps
+from workbench.devices.torch_ops import EmulatingOps, TorchOps
 from workbench.ops import Activation, Norm, Tensor
 
 
@@ -50,3 +52,32 @@ class CpuOps(TorchOps):
         if gate is not None:
             y = y * gate
         return y if residual is None else residual + y
+
+
+class CpuEmulatingOps(EmulatingOps):
+    """For a processor with bf16 instructions, and a network whose products read only rounded activations.
+
+    Where bf16 holds a product's operands exactly, those instructions give the same sums in float32, in half the time.
+    """
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: str,
+        bias: str | None = None,
+        *,
+        norm: Norm | None = None,
+        act: Activation | None = None,
+        gate: Tensor | float | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        names = [weight, bias] if bias else [weight]
+        exact = all(self.weights[name].dtype == torch.bfloat16 and self.weight_scales[name] == 1 for name in names)
+        scaled_input = self.plan[weight].dtype == "fp8_e4m3"
+        if not exact or scaled_input or self.activations != torch.bfloat16 or act not in cpu_products.FUSED:
+            return super().linear(x, weight, bias, norm=norm, act=act, gate=gate, residual=residual)
+        x = self.norm(x, norm) if norm else x
+        y = cpu_products.onednn(x.bfloat16(), self.weights[weight].T, self.weights[bias] if bias else None, act).float()
+        if gate is not None:
+            y = self.mul(y, gate)
+        return y if residual is None else self.add(residual, y)

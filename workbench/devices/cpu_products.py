@@ -31,6 +31,10 @@ def has_onednn(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+def has_bf16_instructions() -> bool:
+    return has_onednn(torch.bfloat16) and torch.cpu._is_avx512_bf16_supported()
+
+
 def pack(weight: torch.Tensor) -> torch.Tensor:
     """An [out, in] matrix in the order that oneDNN's kernel reads it, which a plain call works out each time."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)

@@ -24,10 +24,19 @@ def on_gpu(providers: Sequence[str]) -> bool:
     return CUDA in providers or TENSORRT in providers
 
 
+# By the type of the weights: the op, and the types of its input and its output.
+PRODUCTS = {
+    "float32": ("MatMul", onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT),
+    "int8": ("MatMulInteger", onnx.TensorProto.UINT8, onnx.TensorProto.INT32),
+}
+
+
 def matmul_model(weight: Any) -> bytes:
     """y = x @ weight, the smallest graph that needs a provider's libraries."""
-    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["rows", None]) for name in "xy")
-    node = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])
+    op, x_type, y_type = PRODUCTS[weight.dtype.name]
+    x = onnx.helper.make_tensor_value_info("x", x_type, ["rows", None])
+    y = onnx.helper.make_tensor_value_info("y", y_type, ["rows", None])
+    node = onnx.helper.make_node(op, ["x", "w"], ["y"])
     graph = onnx.helper.make_graph([node], "matmul", [x], [y], [onnx.numpy_helper.from_array(weight, "w")])
     return onnx.helper.make_model(
         graph, ir_version=7, opset_imports=[onnx.helper.make_opsetid("", 13)]

@@ -9,6 +9,7 @@ import pydantic
 import yaml
 
 from workbench import files, parameters
+from workbench.errors import WorkbenchError
 from workbench.parameters import Format, checked
 
 
@@ -60,7 +61,10 @@ def policy_files() -> dict[str, Path]:
 
 def read_policy(name: str) -> Policy:
     path = policy_files().get(name) or Path(name).expanduser()
-    return files.read_data(path, Policy).model_copy(update={"name": path.stem})
+    policy = files.read_data(path, Policy)
+    if not policy.model_fields_set & {"block_matrices", "others", "overrides"}:
+        raise WorkbenchError(f"{path} gives no weight a format: it needs others, overrides or block_matrices")
+    return policy.model_copy(update={"name": path.stem})
 
 
 def _name_or_file(value: Any) -> str:

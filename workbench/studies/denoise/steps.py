@@ -144,13 +144,16 @@ def float32_actions(job: Job, session: Session | None = None) -> np.ndarray:
 
 def emulated_actions(job: Job, policy: Policy, session: Session | None = None) -> np.ndarray:
     torch_ops = require("workbench.devices.torch_ops", "torch")
+    from workbench.devices import cpu_ops, cpu_products
     from workbench.devices.torch_session import float32_precision
 
     job.weights.load()
     port = BuiltinPort(dataclasses.replace(job, policy=policy, tiled=False))
     device = getattr(session, "torch_device", "cpu")
+    tuned = str(device) == "cpu" and cpu_products.has_bf16_instructions()
+    emulating = cpu_ops.CpuEmulatingOps if tuned else torch_ops.EmulatingOps
     with float32_precision("float32"):  # NVIDIA's containers turn TF32 on
-        return port.run_eagerly(torch_ops.EmulatingOps(job.weights, port.plan, port.activations, device))
+        return port.run_eagerly(emulating(job.weights, port.plan, port.activations, device))
 
 
 def sample_check(job: Job, expected: np.ndarray | None) -> Check | None:
