@@ -4,12 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
-from support import papermill
+from support import defaults, papermill
 
 import workbench as wb
 from workbench import formats
 from workbench.precision import plots, search
 from workbench.precision.policy import Policy, read_policy
+from workbench.studies import denoise
 
 FORMATS = ("bf16", "bfp8_b", "bfp4_b")
 
@@ -88,3 +89,14 @@ def test_the_denoise_writes_a_policy_that_it_takes(tmp_path):
     assert read_policy(str(written)).overrides == {layer["layer"]: layer["dtype"] for layer in found["layers"]}
     second = papermill("denoise", tmp_path / "b", size="tiny", dry_run=True, policy=written)
     assert second.ok["summary"]["target_bytes"] == found["total_bytes"]
+
+
+def test_the_first_step_ranks_the_denoises_layers_as_all_four_do(tmp_path):
+    run = wb.start_run("denoise", denoise.Params, defaults("denoise", size="tiny", dry_run=True, out=tmp_path))
+    emulator = denoise.budget.Emulator(denoise.prepare(run))
+    layers = list(emulator.sizes()[0])
+    whole = np.array([emulator.error_alone(layer, "bfp4_b") for layer in layers])
+    emulator.is_large = True
+    estimated = np.array([emulator.error_alone(layer, "bfp4_b") for layer in layers])
+    assert np.all((estimated > whole / 2) & (estimated < whole * 2)), estimated / whole
+    assert np.corrcoef(np.log(whole), np.log(estimated))[0, 1] > 0.95

@@ -80,10 +80,12 @@ def denoise(
     hoisted: Mapping[str, Any],
     x: Tensor,
     run_block: Callable[..., Tensor] | None = None,
+    steps: int | None = None,
 ) -> list[Tensor]:
-    """Trace B: Euler steps from noise. Gives x after each. `run_block` stands in for `block`, as a compiled one."""
-    path, run_block = [], run_block or block
-    for step in range(c.steps):
+    """Euler steps from noise, or the first `steps`. Gives x after each. `run_block` stands in for `block`."""
+    path = []
+    run_block = run_block or block
+    for step in range(steps or c.steps):
         y = ops.linear(x, "enc.action.W1", "enc.action.b1")
         y = ops.linear(y, "enc.action.W2a", f"enc.action.b2_step{step}", act="silu")
         z = ops.linear(y, "enc.action.W3", "enc.action.b3", gate=fixed["action_rows"], residual=hoisted["rows"])

@@ -16,6 +16,8 @@ from workbench.studies.denoise.builtin import BuiltinPort
 from workbench.studies.denoise.job import Job
 from workbench.work import Work
 
+MANY_WEIGHTS = 10**8  # from here, a whole pass for each matrix would take minutes
+
 
 class Emulator:
     """The matrices that the denoise streams are chosen for. Vectors, and the context's weights, stay in `others`."""
@@ -28,7 +30,9 @@ class Emulator:
         self.job = job
         self.formats = job.params.formats or search.formats_of(job.target)
         self.others = "float32" if self.formats == ["float32"] else "bf16"
-        self.reference = functools.cache(lambda inputs: steps.float32_actions(self._on(inputs))[-1])
+        self.is_large = values >= MANY_WEIGHTS
+        self.reference = functools.cache(lambda inputs: steps.float32_actions(self._on(inputs)))
+        self.growth = functools.cache(self._growth)
 
     def policy(self, assignment: search.Assignment) -> Policy:
         return Policy(
@@ -53,15 +57,25 @@ class Emulator:
         return sizes, sum(n for name, n in plain.bytes_by(lambda _, name: name).items() if name not in sizes)
 
     def error(self, assignment: search.Assignment, inputs: int) -> float:
-        return self._error(self.policy(assignment), inputs)
+        return self._errors(self.policy(assignment), inputs)[-1]
 
     def error_alone(self, layer: str, dtype: str) -> float:
-        return self._error(Policy(others="float32", overrides={layer: dtype}), 0)
+        """Of a large model it is an estimate, from the first step."""
+        policy = Policy(others="float32", overrides={layer: dtype})
+        if self.is_large:
+            return self._errors(policy, 0, count=1)[0] * self.growth(dtype)
+        return self._errors(policy, 0)[-1]
 
-    def _error(self, policy: Policy, inputs: int) -> float:
-        actions = steps.emulated_actions(self._on(inputs), policy)[-1]
-        error = check_close(actions, self.reference(inputs)).rel_l2
-        return math.inf if error is None else error
+    def _growth(self, dtype: str) -> float:
+        """How much the error of the first step has grown by the last, with the blocks' matrices in `dtype`."""
+        errors = self._errors(Policy(others="float32", block_matrices=dtype), 0)
+        return errors[-1] / errors[0] if 0 < errors[0] < math.inf else 1.0
+
+    def _errors(self, policy: Policy, inputs: int, count: int | None = None) -> list[float]:
+        """After each step, or each of the first `count`."""
+        path = steps.emulated_actions(self._on(inputs), policy, steps=count)
+        errors = [check_close(x, exact).rel_l2 for x, exact in zip(path, self.reference(inputs), strict=False)]
+        return [math.inf if error is None else error for error in errors]
 
     def _on(self, inputs: int) -> Job:
         """Other noise, and, unless the observation is the user's own, another observation."""

@@ -108,9 +108,9 @@ class BuiltinPort:
         *_, path = (trace.replay() for trace in self.traces.values())
         return network.actions(self.config, np.stack([arrays.to_numpy(x) for x in path]))
 
-    def run_eagerly(self, ops: Any) -> np.ndarray:
+    def run_eagerly(self, ops: Any, steps: int | None = None) -> np.ndarray:
         """The same as `actions`, on any `Ops` and with no trace."""
         fixed, varying = ({name: ops.upload(x) for name, x in group.items()} for group in (self.fixed, self.varying))
         hoisted = network.context(ops, self.config, fixed, varying["features"], varying["state"])
-        path = network.denoise(ops, self.config, fixed, hoisted, varying["noise"])
+        path = network.denoise(ops, self.config, fixed, hoisted, varying["noise"], steps=steps)
         return network.actions(self.config, np.stack([arrays.to_numpy(x) for x in path]))

@@ -142,7 +142,7 @@ def float32_actions(job: Job, session: Session | None = None) -> np.ndarray:
     return emulated_actions(job, job.policy.all_in("float32"), session)
 
 
-def emulated_actions(job: Job, policy: Policy, session: Session | None = None) -> np.ndarray:
+def emulated_actions(job: Job, policy: Policy, session: Session | None = None, steps: int | None = None) -> np.ndarray:
     torch_ops = require("workbench.devices.torch_ops", "torch")
     from workbench.devices import cpu_ops, cpu_products
     from workbench.devices.torch_session import float32_precision
@@ -153,7 +153,7 @@ def emulated_actions(job: Job, policy: Policy, session: Session | None = None) -
     tuned = str(device) == "cpu" and cpu_products.has_bf16_instructions()
     emulating = cpu_ops.CpuEmulatingOps if tuned else torch_ops.EmulatingOps
     with float32_precision("float32"):  # NVIDIA's containers turn TF32 on
-        return port.run_eagerly(emulating(job.weights, port.plan, port.activations, device))
+        return port.run_eagerly(emulating(job.weights, port.plan, port.activations, device), steps)
 
 
 def sample_check(job: Job, expected: np.ndarray | None) -> Check | None:
