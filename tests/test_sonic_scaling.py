@@ -298,3 +298,10 @@ def test_an_answer_that_jitter_set_says_so(tmp_path):
         run.record, run.params, workload.Policy("p", False, ()), [steps.Result(labels, [], found)]
     )
     assert finding.startswith("p sustains at least 10 environments") and "but jitter set the answer" in finding
+
+
+@pytest.mark.parametrize(("late", "doubted"), [(8, True), (5, False)])
+def test_a_far_larger_batch_with_its_median_in_time_puts_the_answer_in_doubt(late, doubted):
+    best = search.Probe(4, [16.0] * 59)
+    found = search.Search(best, "deadline", [], [best, search.Probe(late, [16.0] * 50 + [30.0] * 9)])
+    assert (found.jitter(20) is not None) == doubted

@@ -94,9 +94,12 @@ def against_floors(model: str, work_of: Callable[[Latency], Work | None]) -> dis
 
 def table(model: str, work_of: Callable[[Latency], Work | None]) -> display.Table:
     """`against_floors` for a report, with the answer's columns first."""
-    frame = against_floors(model, work_of).rename(columns={"ms": "published_ms"})
-    answer = ["device", "backend", "views", "published_ms", "x_floor", "floor_ms"]
-    return display.table(frame, *answer, "scope", "kind", "no_floor", "source")
+    rows = display.records(against_floors(model, work_of))
+    for row in rows:
+        row["what"] = f"{row['device']}, {row['backend']}".removesuffix(", ")
+        row["published_ms"] = row["ms"]
+        row["notes"] = "; ".join(filter(None, (row["scope"], row["kind"], row["no_floor"], row["source"])))
+    return display.table(rows, "what", "views", "published_ms", "x_floor", "floor_ms", "notes")
 
 
 def _floor(row: Latency, work_of: Callable[[Latency], Work | None]) -> roofline.Floor | str:

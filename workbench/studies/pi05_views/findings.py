@@ -66,7 +66,8 @@ def overview(run: Run[Params], job: Job) -> display.Table:
 
 def speed(rows: Sequence[Row]) -> display.Table:
     columns = ["p50_ms", "p95_ms", "x_floor", "floor_ms", "unfused_ms", "floor_device", "replay_p50_ms", "calibrate_ms"]
-    return display.table(rows, "frontend", "num_views", "numerics", *columns)
+    timed_first = sorted(rows, key=lambda row: row.get("p50_ms") is None)
+    return display.table(timed_first, "frontend", "num_views", "numerics", *columns)
 
 
 def accuracy(rows: Sequence[Row]) -> display.Table | None:

@@ -9,6 +9,7 @@ from workbench import timing
 
 CONFIRM_TICKS = timing.samples_needed(95)
 QUICK_TICKS = 7
+FAR_LARGER = 1.5
 RESOLUTION = 0.03  # of the answer; a finer step would be lost in the noise of a p95
 
 Ticks = Callable[[int, int], list[float] | None]  # (batch, count) to that many times; None if it does not fit
@@ -46,8 +47,11 @@ class Search:
         return min(larger, default=None) if self.limited_by == "deadline" else None
 
     def jitter(self, deadline_ms: float) -> str | None:
-        """Why the answer is in doubt, where late ticks set it although the usual one was well in time."""
-        hit = max((trial for trial in self.trials if is_jitter(trial, deadline_ms)), key=_batch, default=None)
+        """Why the answer is in doubt: late ticks set it, though the usual one had room, or allows a far larger one."""
+        hits = [trial for trial in self.trials if is_jitter(trial, deadline_ms)]
+        larger = [trial for trial in self.trials if trial.batch >= FAR_LARGER * self.max_envs]
+        hits += [trial for trial in larger if trial.median_ms <= deadline_ms < trial.p95_ms]
+        hit = max(hits, key=_batch, default=None)
         if hit is None:
             return None
         return (
