@@ -219,5 +219,6 @@ def work_table(job: Job) -> list[Row]:
     rows = []
     for name, shape in job.shapes.items():
         work = count(job, name, job.baseline)
-        rows.append({"shape": name, **shape.model_dump(), "GFLOP": work.flops / 1e9, "MB": work.floor_bytes / 1e6})
+        counted = {"GFLOP": work.flops / 1e9, "MB": work.floor_bytes / 1e6}
+        rows.append({"shape": name, "dims": shape.dims, **counted, "served": shape.served})
     return rows
