@@ -49,7 +49,7 @@ class Search:
     def jitter(self, deadline_ms: float) -> str | None:
         """Why the answer is in doubt: late ticks set it, though the usual one had room, or allows a far larger one."""
         hits = [trial for trial in self.trials if is_jitter(trial, deadline_ms)]
-        larger = [trial for trial in self.trials if trial.batch >= FAR_LARGER * self.max_envs]
+        larger = [trial for trial in self.trials if trial.batch >= FAR_LARGER * max(self.max_envs, 1)]
         hits += [trial for trial in larger if trial.median_ms <= deadline_ms < trial.p95_ms]
         hit = max(hits, key=_batch, default=None)
         if hit is None:
