@@ -133,6 +133,7 @@ def main() -> None:
     if args.dtype:
         job = dataclasses.replace(job, policy=job.policy.all_in(args.dtype))
     port = BuiltinPort(job)
+    run.work["dtype"] = port.activations  # or a run in float32 would count as a regression
     expected = denoise.float32_actions(job)[-1]
 
     exact = BuiltinPort(dataclasses.replace(job, policy=job.policy.all_in("float32")))
