@@ -53,6 +53,4 @@ stub: $(WORKBENCH_STUB_ENV)/.ready
 $(WORKBENCH_STUB_ENV)/.ready: tests/stub_cuda/requirements.txt pyproject.toml
 	$(PYTHON) -m venv "$(@D)"
 	"$(@D)/bin/pip" install --quiet --no-compile --requirement tests/stub_cuda/requirements.txt --editable '.[torch]'
-# The oldest Triton that the fused kernels support. torch asks for a later one, which the stub could not launch either.
-	"$(@D)/bin/pip" install --quiet --no-compile --no-deps triton==3.6.0
 	touch "$@"

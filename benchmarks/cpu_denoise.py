@@ -127,7 +127,7 @@ def main() -> None:
         parser.add_argument(f"--{name}")
     parser.add_argument("--dtype", default=None, help="of the torch paths; by default this processor's best")
     args = parser.parse_args()
-    run = wb.start_run("cpu_denoise", Params, vars(args) | {"device": "cpu"})
+    run = wb.start_run("cpu_denoise", Params, Params.defaults() | vars(args) | {"device": "cpu"})
     session = run.open_session()
     job = denoise.prepare(run).on(session)
     if args.dtype:

@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--reps", default=10, help="in each turn")
     args = parser.parse_args()
-    run = wb.start_run("trace_overhead", Params, {"policy": "bf16"} | vars(args))
+    run = wb.start_run("trace_overhead", Params, Params.defaults() | {"policy": "bf16"} | vars(args))
     run.claim(("cuda", "cpu"))
     session = run.open_session("torch")
     job = denoise.prepare(run).on(session)

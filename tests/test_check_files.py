@@ -15,6 +15,7 @@ from torch import nn
 import workbench as wb
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+UINT8 = quantization.QuantType.QUInt8  # signed weights saturate on an x86 CPU without VNNI
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +57,7 @@ def test_fused_nodes_are_no_fault_and_hide_none(toolchain):
         else:
             samples = iter([{"x": sample.numpy()} for sample in torch.randn(8, *x.shape)])
             reader = type("Reader", (), {"get_next": lambda _: next(samples, None)})()
-            quantization.quantize_static("port.onnx", "made.onnx", reader)
+            quantization.quantize_static("port.onnx", "made.onnx", reader, weight_type=UINT8, activation_type=UINT8)
         return "made.onnx"
 
     wb.check_port(net, port(net), x).assert_right()

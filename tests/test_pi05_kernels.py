@@ -1,14 +1,11 @@
 """Pi0.5's other ways to run on torch, and its profile."""
 
 import dataclasses
-import importlib.util
 
 import pytest
 import torch
-from support import in_subprocess, needed, papermill
+from support import papermill
 
-import workbench as wb
-from workbench.core import arrays
 from workbench.models.pi05 import inputs, network
 from workbench.models.pi05.compiled import CompiledNetwork
 from workbench.models.pi05.config import SIZES
@@ -27,41 +24,6 @@ def infer(ops_class, precision, model=network):
     if ops.scales:
         ops.calibrate(frames, 100)
     return model.infer(ops, CONFIG, frames[0], noise) - noise, ops
-
-
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
-@pytest.mark.slow
-def test_each_fused_step_is_as_close_to_float32_as_the_plain_one(precision):
-    """Step by step on the same inputs: sharp attention makes the whole model's error vary twofold by chance."""
-    needed(importlib.util.find_spec("triton"), "triton")
-
-    def run():
-        from workbench.models.pi05.fused import FusedPi05
-
-        plain, exact, errors = infer(TorchPi05, precision)[1], infer(TorchPi05, "float32")[1], []
-        exact.weights = {name: w.float() * plain.scales.get(name, 1) for name, w in plain.weights.items()}
-
-        def shadowed(name):
-            def step(ops, *args, **options):
-                y = getattr(FusedPi05, name)(ops, *args, **options)
-                if not ops.calibrating:
-                    plain.step, plain.input_scales = ops.step, ops.input_scales
-                    wide, wide_options = arrays.map_tensors(torch.Tensor.float, (args, options))
-                    results = y, getattr(plain, name)(*args, **options), getattr(exact, name)(*wide, **wide_options)
-                    *both, expected = (torch.cat(arrays.tensors(result)) for result in results)
-                    errors.append([wb.check_close(result, expected).rel_l2 for result in both])
-                return y
-
-            return step
-
-        steps = {name: shadowed(name) for name in ("linear", "attention", "rotary")}
-        return errors, infer(type("Shadowed", (FusedPi05,), steps), precision)[1].facts()
-
-    errors, facts = in_subprocess(run, {"TRITON_INTERPRET": "1"})
-    assert len(errors) == 43
-    assert all(0 < fused < 1.1 * plain for fused, plain in errors), errors
-    assert facts["warnings"] == []
-    assert sum(tiling.startswith("10 x") for tiling in facts["tilings"]) == 6  # every product of the expert
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])

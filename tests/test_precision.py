@@ -7,7 +7,7 @@ import pytest
 from support import defaults, papermill
 
 import workbench as wb
-from workbench.analysis import knapsack
+from workbench.analysis import knapsack, search_precision
 from workbench.analysis.budget import Budget, Scores, estimate
 from workbench.core import formats
 from workbench.core.policy import Policy, read_policy
@@ -131,7 +131,7 @@ def test_the_denoise_writes_a_policy_that_it_takes(tmp_path):
 def test_the_first_step_ranks_the_denoises_layers_as_all_four_do(tmp_path):
     run = wb.start_run("denoise", denoise.Params, defaults("denoise", size="tiny", dry_run=True, out=tmp_path))
     emulator = denoise.budget.Emulator(denoise.prepare(run))
-    layers = list(emulator.sizes()[0])
+    layers = list(search_precision.sizes(emulator)[0])
     whole = np.array([emulator.error_alone(layer, "bfp4_b") for layer in layers])
     emulator.is_large = True
     estimated = np.array([emulator.error_alone(layer, "bfp4_b") for layer in layers])

@@ -15,7 +15,7 @@ from test_ptv3_model import FRAME, GOLDEN, TINY, export
 import workbench as wb
 from workbench.analysis import localise
 from workbench.models.ptv3 import network, weights
-from workbench.report import compare
+from workbench.report import comparable
 from workbench.studies import ptv3_taps as study
 from workbench.studies.ptv3_taps import device
 
@@ -203,11 +203,11 @@ def test_two_dumps_are_compared_only_on_the_same_frame(start, tmp_path):
 
     before = record({BLOCK: np.ones(3)})
     np.save(tmp_path / "elsewhere.npy", GOLDEN["io.points"])
-    assert compare.obstacles(before, record({BLOCK: np.zeros(3)}, frame=tmp_path / "elsewhere.npy")) == []
+    assert comparable.obstacles(before, record({BLOCK: np.zeros(3)}, frame=tmp_path / "elsewhere.npy")) == []
     np.save(tmp_path / "points.npy", GOLDEN["io.points"][1:])
-    assert "(frame)" in compare.obstacles(before, record({BLOCK: np.ones(3)}))[0]
+    assert "(frame)" in comparable.obstacles(before, record({BLOCK: np.ones(3)}))[0]
     other = record({BLOCK: np.ones(3)}, frame="sample", crop=3, mode="exact")
-    assert [text.split(":")[0] for text in compare.obstacles(before, other)] == [
+    assert [text.split(":")[0] for text in comparable.obstacles(before, other)] == [
         f"another model ({name})" for name in ("crop", "mode", "frame")
     ]
 

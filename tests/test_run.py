@@ -56,10 +56,11 @@ def test_adding_a_row_encodes_only_that_row(tmp_path, monkeypatch):
     assert encoded == [100, "ok", "key", "status"]
 
 
-def test_a_missing_parameter_takes_its_default():
+def test_a_missing_parameter_asks_for_the_parameters_cell():
     from workbench.studies import denoise
 
-    assert denoise.Params.parse({"version": "n17"}).profile is True
+    with pytest.raises(wb.WorkbenchError, match="run the parameters cell"):
+        denoise.Params.parse({"version": "n17"})
 
 
 def test_plots_leave_matplotlib_alone_and_names_as_text():

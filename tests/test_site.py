@@ -102,7 +102,7 @@ def planted(value):
 
 
 def test_an_anonymous_site_publishes_no_secret_from_any_field(tmp_path):
-    stored = json.loads((ROOT / "tests/released/6f54892/record.json").read_text())
+    stored = json.loads((ROOT / "tests/stored/record.json").read_text())
     stored["rows"] = [{name: value for name, value in row.items() if value is not None} for row in stored["rows"]]
     secret = planted(stored) | {"schema": stored["schema"], "error": "Traceback: /zyzzyva/a.py"}
     variants = [secret] + [stored | {name: value} for name, value in secret.items()]

@@ -53,7 +53,3 @@ def test_on_a_stub_card(environment, library, tmp_path, card):
     variables["TORCH_DISABLE_NATIVE_JIT"] = "1"  # some of torch's own ops would launch Triton
     files = ["studies.py", "faults.py"] if card == "h100" else ["studies.py"]
     run_tests(environment, tmp_path, ["-p", "on_stub", *files], variables)
-
-
-def test_the_kernels_compile_under_the_oldest_triton(environment, tmp_path):
-    run_tests(environment, tmp_path, ["kernels.py"], {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)})

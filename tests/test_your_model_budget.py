@@ -9,7 +9,7 @@ from torch import nn
 from your_models import judge, run_notebook, settings
 
 import workbench as wb
-from workbench.analysis import other_inputs
+from workbench.analysis import other_inputs, search_precision
 from workbench.analysis.knapsack import search
 from workbench.backends.emulation import Weight
 from workbench.studies import your_model
@@ -67,7 +67,7 @@ def test_the_search_writes_a_policy_that_the_study_takes(tmp_path):
 
 def test_the_released_emulator_is_searched(emulator):
     model = emulator(net, error_budget=0.02, formats="bf16,int8,nvfp4")
-    sizes, rest = model.sizes()
+    sizes, rest = search_precision.sizes(model)
     assert sizes["0.up.weight"] == {"bf16": 4096, "int8": 2048, "nvfp4": 1152}
     assert rest == 2 * 2 * (64 + 32)
     found = search(model, sizes, 0.02, rest)
@@ -131,7 +131,7 @@ def test_axes_of_size_one_are_not_padded_to_tiles():
 def test_an_onnx_file_is_searched(emulator, tmp_path):
     torch.onnx.export(*net(), tmp_path / "net.onnx", dynamo=False)
     model = emulator(str(tmp_path / "net.onnx"), error_budget=0.02, formats="bf16,bfp8_b,bfp4_b")
-    sizes, rest = model.sizes()
+    sizes, rest = search_precision.sizes(model)
     found = search(model, sizes, 0.02, rest)
     assert found.held_out_error <= 0.02 and found.chosen.total_bytes < found.uniform["bfp8_b"].total_bytes
     assert "only shows the method" not in model.finding(found)

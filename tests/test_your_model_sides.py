@@ -14,6 +14,7 @@ import workbench as wb
 from workbench.core import formats
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+UINT8 = quantization.QuantType.QUInt8  # signed weights saturate on an x86 CPU without VNNI
 
 
 @pytest.fixture
@@ -70,11 +71,11 @@ def export(path, factory, fault=None, form="plain"):
         model.get_parameter(fault).data.mul_(-1)
     torch.onnx.export(model, x, path, dynamo=False, input_names=["x"])
     if form == "dynamic int8":
-        quantization.quantize_dynamic(path, path, op_types_to_quantize=["MatMul", "Gemm", "Gather"])
+        quantization.quantize_dynamic(path, path, op_types_to_quantize=["MatMul", "Gemm", "Gather"], weight_type=UINT8)
     elif form == "static int8":
         samples = iter([{"x": x.numpy()}])
         reader = type("Reader", (), {"get_next": lambda _: next(samples, None)})()
-        quantization.quantize_static(path, path, reader)
+        quantization.quantize_static(path, path, reader, weight_type=UINT8, activation_type=UINT8)
     elif form == "nameless":
         graph = onnx.load(path)
         for i, node in enumerate(graph.graph.node):

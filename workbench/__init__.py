@@ -9,7 +9,4 @@ __init__.pyi lists the public names. Each is imported on first use, so `import w
 
 import lazy_loader as _lazy_loader
 
-from workbench.compat import finder as _finder
-
-_public, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
-__getattr__ = _finder.install(_public)
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

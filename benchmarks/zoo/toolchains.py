@@ -1,4 +1,7 @@
-"""Stock toolchains, at their default settings. Each turns a float32 module into a port."""
+"""Stock toolchains, which each turn a float32 module into a port.
+
+Their settings are the defaults, but for unsigned 8-bit weights: signed ones saturate on an x86 CPU without VNNI.
+"""
 
 import copy
 import functools
@@ -74,14 +77,17 @@ class Ports:
     def ort_dynamic_int8(self) -> Path:
         from onnxruntime import quantization
 
-        return self._file("dynamic", lambda path: quantization.quantize_dynamic(self.onnx_torchscript(), path))
+        quantise = functools.partial(quantization.quantize_dynamic, weight_type=quantization.QuantType.QUInt8)
+        return self._file("dynamic", lambda path: quantise(self.onnx_torchscript(), path))
 
     def ort_static_int8(self) -> Path:
         from onnxruntime import quantization
 
         samples = ({name: x.numpy() for name, x in self.inputs(seed).items()} for seed in range(CALIBRATION))
         reader = type("Reader", (), {"get_next": lambda _: next(samples, None)})()
-        return self._file("static", lambda path: quantization.quantize_static(self.onnx_torchscript(), path, reader))
+        unsigned = dict.fromkeys(("weight_type", "activation_type"), quantization.QuantType.QUInt8)
+        quantise = functools.partial(quantization.quantize_static, calibration_data_reader=reader, **unsigned)
+        return self._file("static", lambda path: quantise(self.onnx_torchscript(), path))
 
     def bf16_dump(self) -> dict[str, Any]:
         """Return what hooks record of the module in bf16: each submodule's first input and first output."""

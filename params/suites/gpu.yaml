@@ -13,9 +13,7 @@ runs:
   - study: pi05_views
     params: {frontends: [torch_bf16, torch_fp8, jax_bf16, jax_fp8], ablate: false}
   - study: pi05_views
-    params: {frontends: [torch_bf16, torch_fp8], views: 3, ablate: false}
-    matrix:
-      kernels: [compiled, fused]
+    params: {frontends: [torch_bf16, torch_fp8], views: 3, ablate: false, kernels: compiled}
   - study: sonic_scaling
     params: {batch: [64, 256, 1024, 4096, 16384], engines: [ort_cuda, ort_cuda_bound, torch], repeats: 100}
   - study: ptv3_taps

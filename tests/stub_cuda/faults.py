@@ -13,9 +13,8 @@ from on_stub import InlineWorker, warnings_of
 from torch import nn
 
 import workbench as wb
-from workbench.backends.torch import cuda_graphs, fused_ops, profile
+from workbench.backends.torch import cuda_graphs, profile
 from workbench.backends.torch.float32 import float32_precision
-from workbench.backends.torch.fused_ops import FusedOps
 from workbench.backends.torch.ops import EmulatingOps
 from workbench.core import roofline, timing
 from workbench.core.errors import RunWarning
@@ -57,19 +56,6 @@ def test_the_stub_faults_on_a_workspace_that_graphs_share(gpu, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "_own_workspace", torch.no_grad)
     with pytest.raises(RuntimeError, match="illegal memory access"):
         outlive_its_stream(gpu)
-
-
-def test_the_fused_paths_are_tuned_and_captured_around_their_kernels(study, monkeypatch, tmp_path):
-    monkeypatch.setattr(FusedOps, "launch", lambda *_, **__: torch.cuda._sleep(1))  # the stub cannot launch Triton's
-    monkeypatch.setattr(fused_ops, "TUNED_VALUES", 1 << 13)
-    monkeypatch.setattr(fused_ops, "TRIALS", 2)
-    denoise = study("denoise", policy="fp8", kernels="fused", profile=False, **TINY)
-    pi05 = study("pi05_views", frontends="torch_fp8", kernels="fused", profile=False, **PI05)
-    for run in (denoise, pi05):
-        assert run["rows"][0]["tilings"]
-        assert run["rows"][0]["device_median_ms"] is not None
-        assert warnings_of(run, "fallback") == []
-    basics.fused_tuning(hardware.resolve("cuda"), tmp_path)
 
 
 def test_an_old_driver_is_named_by_the_session_and_by_doctor(monkeypatch):

@@ -10,12 +10,8 @@ from workbench.core import interleave, record, wording
 from workbench.core.host import files
 from workbench.core.record import Record, Row
 from workbench.report import comparable, intervals, legacy, profile_gate, runs
-from workbench.report.comparable import PRECISION as PRECISION
 from workbench.report.comparable import Pair
-from workbench.report.comparable import identity as identity
-from workbench.report.comparable import obstacles as obstacles
 from workbench.report.intervals import MIN_PROCESSES
-from workbench.report.profile_gate import is_profiled as _is_profiled
 
 MIN_EFFECT = 0.05
 ONE_ROUND_SPREAD = 0.25  # how much two processes of one program may differ on a shared host
@@ -69,7 +65,7 @@ def read(path: Path) -> Record:
 
 def compare(a: Record, b: Record, min_effect: float = MIN_EFFECT) -> list[Verdict]:
     """A verdict for each row that has a time, or whose state or accuracy changed. Untimed taps are left out."""
-    blocked = obstacles(a, b)
+    blocked = comparable.obstacles(a, b)
     pairs = _pairs(a, b, blocked)
     same_code = _same_code(a, b)
     verdicts = []
@@ -95,7 +91,7 @@ def _pairs(a: Record, b: Record, blocked: list[str]) -> list[Pair]:
     before, after = profile_gate.sums(a), profile_gate.sums(b)
     whole, *kinds = (Pair(name, before.get(name), after.get(name)) for name in before | after)
     changed = [] if blocked else [pair for pair in kinds if not profile_gate.within_noise(pair.a, pair.b)]
-    others = [run | {"rows": [row for row in run["rows"] if not _is_profiled(row)]} for run in (a, b)]
+    others = [run | {"rows": [row for row in run["rows"] if not profile_gate.is_profiled(row)]} for run in (a, b)]
     return [*comparable.pairs(*others), whole, *changed]
 
 
@@ -118,7 +114,7 @@ def _unmatched(pair: Pair, b: Record, blocked: list[str]) -> Verdict:
     elif pair.a is not None:
         verdict.a_ms = record.time_ms(pair.a)
         verdict.reason = "only in A"
-        verdict.unjudged = verdict.a_ms is not None and not _is_profiled(pair.a)
+        verdict.unjudged = verdict.a_ms is not None and not profile_gate.is_profiled(pair.a)
         if verdict.a_ms and b["status"] != "ok" and not blocked:
             verdict.reason = f"B {_ending(b)} without this row"
             verdict.newly_wrong = True
@@ -159,7 +155,7 @@ def _judge_times(verdict: Verdict, a: Row, b: Row, min_effect: float) -> None:
     ratio = intervals.ratio(a, b)
     verdict.a_ms = ratio.a_ms
     verdict.b_ms = ratio.b_ms
-    if not _is_profiled(a) and (intervals.has_one_sample(a) or intervals.has_one_sample(b)):
+    if not profile_gate.is_profiled(a) and (intervals.has_one_sample(a) or intervals.has_one_sample(b)):
         verdict.reason = "one sample gives no verdict: raise reps or budget_s"
         verdict.unjudged = True
         return
@@ -167,7 +163,7 @@ def _judge_times(verdict: Verdict, a: Row, b: Row, min_effect: float) -> None:
     verdict.low = ratio.low
     verdict.high = ratio.high
     verdict.provisional = ratio.provisional
-    verdict.too_few = ratio.provisional and not _is_profiled(a)
+    verdict.too_few = ratio.provisional and not profile_gate.is_profiled(a)
     verdict.least_seen = max(min_effect, ratio.value / ratio.low * (1 + verdict.too_few * ONE_ROUND_SPREAD) - 1)
     verdict.verdict = interleave.verdict(ratio.value, ratio.low, ratio.high, min_effect)
     if "noise_ms" in a and verdict.verdict != "same" and profile_gate.within_noise(a, b):
@@ -252,7 +248,7 @@ def sentence(a: Record, b: Record, verdicts: list[Verdict]) -> str:
     tally = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
     parts = [f"B against A: {tally or 'no row has a time, and none is newly wrong'}."]
     parts += _largest_changes(verdicts)
-    if blocked := obstacles(a, b):
+    if blocked := comparable.obstacles(a, b):
         parts.append(f"The runs differ: {'; '.join(blocked)}.")
     else:
         parts += [f"{v.reason[0].upper()}{v.reason[1:]}." for v in verdicts if v.row == "the run"]
@@ -260,7 +256,7 @@ def sentence(a: Record, b: Record, verdicts: list[Verdict]) -> str:
         parts.append("The two policies ran in one format, so the timed work was the same.")
         changed = [verdict for verdict in verdicts if verdict.accuracy and not verdict.a_ms]
         parts += [f"Emulated, {verdict.accuracy.partition(', ')[0]}." for verdict in changed[-1:]]
-    if any(map(_is_profiled, a["rows"])):
+    if any(map(profile_gate.is_profiled, a["rows"])):
         parts.append("A kind of op is listed if it changed by more than its noise.")
     elif any(verdict.provisional for verdict in verdicts):
         parts.append(

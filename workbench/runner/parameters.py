@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 import pydantic
 
 from workbench.backends import frameworks
+from workbench.core import wording
 from workbench.core.errors import WorkbenchError
 from workbench.core.host import files, hardware, provenance
 from workbench.core.host.settings import AnyPath, Strict, checked, match, split
@@ -81,13 +82,20 @@ class Params(Strict):
         return parsed
 
     @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """Read a built-in study's defaults from its notebook."""
+        return declared(json.loads((files.shipped("notebooks") / f"{cls.study}.ipynb").read_bytes()))
+
+    @classmethod
     def parse(cls, namespace: Mapping[str, Any]) -> Self:
-        """Take this study's parameters from a notebook's variables. An older copy of it may lack some."""
+        """Take this study's parameters from a notebook's variables."""
         values = {name: namespace[name] for name in cls.model_fields if name in namespace}
-        if cls.study:
-            notebook = json.loads((files.shipped("notebooks") / f"{cls.study}.ipynb").read_bytes())
-            required = [name for name, field in cls.model_fields.items() if field.is_required()]
-            values = {name: value for name, value in declared(notebook).items() if name in required} | values
+        missing = [name for name, field in cls.model_fields.items() if field.is_required() and name not in values]
+        if missing and cls.study:
+            raise WorkbenchError(
+                f"{wording.some(missing, 3)} has no value: run the parameters cell first, "
+                "or if that lacks it, take a new copy of the notebook with workbench init"
+            )
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from workbench.core.errors import WorkbenchError
 from workbench.report import answers, compare, compare_text, runs, sides
-from workbench.report.compare_text import describe as describe
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -211,19 +211,23 @@ def _keep_only(graph: Any, nodes: Sequence[Any]) -> None:
 
 
 def _statically_quantised(model: onnx.ModelProto, nodes: Sequence[str], ranges: Mapping[str, Any]) -> Any:
-    """Put QuantizeLinear and DequantizeLinear on the products' operands alone, symmetric, as TensorRT takes them."""
+    """Put QuantizeLinear and DequantizeLinear on the products' operands alone.
+
+    They are symmetric about 128, since signed weights saturate on an x86 CPU without VNNI.
+    """
     ops = ["MatMul", "Conv"]
+    symmetric = {"ActivationSymmetric": True, "WeightSymmetric": True}
     quantiser = quantization.QDQQuantizer(
         model,
         per_channel=True,
         reduce_range=False,
-        weight_qType=quantization.QuantType.QInt8,
-        activation_qType=quantization.QuantType.QInt8,
+        weight_qType=quantization.QuantType.QUInt8,
+        activation_qType=quantization.QuantType.QUInt8,
         tensors_range=TensorsData(quantization.CalibrationMethod.MinMax, dict(ranges)),
         nodes_to_quantize=list(nodes),
         nodes_to_exclude=[],
         op_types_to_quantize=ops,
-        extra_options={"ActivationSymmetric": True, "QuantizeBias": False, "OpTypesToExcludeOutputQuantization": ops},
+        extra_options=symmetric | {"QuantizeBias": False, "OpTypesToExcludeOutputQuantization": ops},
     )
     quantiser.quantize_model()
     quantiser.model.topological_sort()

@@ -43,8 +43,6 @@ from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.session import Session
 from workbench.core.work import OpCost, Work
 
-Count = Work
-
 LARGEST_LITERAL = 64  # values; a larger tensor that is made from a list or an array is a weight
 OUTSIDE = "a kernel outside torch"
 

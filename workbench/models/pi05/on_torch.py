@@ -8,20 +8,17 @@ from torch.nn import functional
 
 from workbench.backends.torch import cpu_products
 from workbench.backends.torch.ops import TorchOps, to_fp8
-from workbench.core.errors import require
 from workbench.core.ops import Norm, Tensor
 from workbench.models.pi05.layout import Layout
 from workbench.models.pi05.quantized import Quantized, Scheme
 
 
-def make_ops(session: Any, layout: Layout, scheme: Scheme, fused: bool = False, tuned: bool = True) -> "TorchPi05":
+def make_ops(session: Any, layout: Layout, scheme: Scheme, tuned: bool = True) -> "TorchPi05":
     """The one place where torch's `Ops` for this model is chosen."""
     # Without bf16 instructions, a device is faster if each matrix is upcast as it is used.
     rates = {} if session.cuda or scheme.precision == "float32" else session.ceilings().tflops
     upcast = rates.get("float32", 0) > rates.get("bf16", 0) or "bf16" not in session.native_dtypes()
     ops = TorchPi05 if session.cuda or not tuned else CpuPi05
-    if fused:
-        ops = require("workbench.models.pi05.fused", "cuda").FusedPi05
     return ops(layout, scheme, session.torch_device, "fp8_e4m3" in session.native_dtypes(), upcast)
 
 
@@ -73,7 +70,7 @@ class TorchPi05(Quantized, TorchOps):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
         return super().attention(*(x.to(self.operands) for x in (q, k, v)), scale, mask).to(self.dtype)  # type: ignore[call-arg]
 
-    # Native FP8. Here quantising is several small kernels; `kernels=compiled` and `fused` make one of them.
+    # Native FP8. Here quantising is several small kernels; `kernels=compiled` makes one of them.
 
     def quantize(self, x: Tensor, scale: Tensor, norm: Norm | None = None) -> Tensor:
         if norm is None:

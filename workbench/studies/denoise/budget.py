@@ -41,8 +41,6 @@ class Emulator:
     def work(self, assignment: knapsack.Assignment) -> Work:
         return steps.count(BuiltinPort(dataclasses.replace(self.job, policy=self.policy(assignment))))
 
-    sizes = search_precision.sizes
-
     def matrices(self) -> list[str]:
         return [cost.name for cost in self.work({}).costs if cost.op == "linear"]
 

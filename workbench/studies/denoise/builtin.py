@@ -7,7 +7,6 @@ import numpy as np
 
 from workbench.backends.counting import CountingOps
 from workbench.core import arrays
-from workbench.core.errors import require
 from workbench.core.host import hardware
 from workbench.core.ops import Plan, TensorSpec
 from workbench.core.session import Session
@@ -34,7 +33,6 @@ class BuiltinPort:
         self.activations = "float32" if job.policy.others == "float32" and not job.tiled else "bf16"
         self.varying, self.fixed = network.host_inputs(job.config, job.sample, job.weights.query_base(), job.tiled)
         self.traces: dict[str, Trace] = {}
-        self.facts: dict[str, Any] = {}  # more fields for the row
 
     def stage_work(self, stage: str = "denoise") -> Work:
         """A stage (context, denoise or single), from running the network on shapes."""
@@ -47,8 +45,6 @@ class BuiltinPort:
         if stage == "context":
             return context
         return ops.work((hoisted, noise), network.denoise(ops, self.config, self.fixed, hoisted, noise))
-
-    work = stage_work  # its released name. A user's port may have a `work` that means something else
 
     def costs(self, stage: str = "denoise") -> list[OpCost]:
         return self.stage_work(stage).costs
@@ -70,9 +66,6 @@ class BuiltinPort:
             resolved = tables.resolve(self, self.job, self.costs(), strict=True)
             assert resolved
             return TableOps(session, weights, self.plan, resolved)
-        if self.job.params.kernels == "fused":
-            fused = require("workbench.backends.torch.fused_ops", "cuda")
-            return fused.FusedOps(weights, self.activations, session.torch_device, self.plan)
         from workbench.backends.torch.cpu_ops import CpuOps
         from workbench.backends.torch.ops import TorchOps
 
@@ -101,9 +94,6 @@ class BuiltinPort:
         else:
             trace_a = session.capture(context, features, state)
             self.traces = {"context": trace_a, "denoise": session.capture(lambda x: denoise(trace_a.outputs, x), noise)}
-        if self.job.params.kernels == "fused":
-            self.facts = ops.facts()
-            list(self.traces.values())[-1].warnings += ops.warnings
         return self.traces
 
     def actions(self) -> np.ndarray:

@@ -8,11 +8,12 @@ from workbench.backends.ttnn import ops_csv
 from workbench.core import display, roofline
 from workbench.core.errors import WorkbenchError, nearest
 from workbench.core.host import hardware, settings
+from workbench.core.policy import Policy, read_policy
 from workbench.core.session import Session
 from workbench.models.gr00t import checkpoint, config, sample
 from workbench.models.gr00t.weights import Weights
 from workbench.runner.run import Run
-from workbench.studies.denoise.params import Params, Policy, read_policy
+from workbench.studies.denoise.params import Params
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

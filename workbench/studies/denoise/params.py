@@ -6,10 +6,7 @@ import pydantic
 
 from workbench.core.host import settings
 from workbench.core.host.settings import AnyPath, ExistingPath, Format, ListOf, checked, one_of
-from workbench.core.policy import Policy as Policy
 from workbench.core.policy import PolicyName
-from workbench.core.policy import policy_files as policy_files
-from workbench.core.policy import read_policy as read_policy
 from workbench.core.targets import Target
 from workbench.runner import parameters
 
@@ -35,7 +32,7 @@ class Params(parameters.Params):
     layout: str | None
     noise_seed: pydantic.NonNegativeInt
     trace_layout: Annotated[str, one_of("per_stage", "single")]
-    kernels: Annotated[str, one_of("plain", "compiled", "fused")]
+    kernels: Annotated[str, one_of("plain", "compiled")]
     ladder: bool
     profile: bool
     ops_csv: ExistingPath | None

@@ -1,4 +1,4 @@
-"""The ladder: the same denoise run four ways in one process, each of which takes one cost away."""
+"""The ladder: the same denoise run three ways in one process, each of which takes one cost away."""
 
 import contextlib
 import dataclasses
@@ -20,8 +20,7 @@ from workbench.studies.denoise.builtin import BuiltinPort
 from workbench.studies.denoise.job import Job
 from workbench.studies.denoise.params import Params
 
-KERNELS = {"eager": "plain", "graph": "plain", "compiled": "compiled", "fused": "fused"}  # by rung
-CUDA_ONLY = ("graph", "fused")
+KERNELS = {"eager": "plain", "graph": "plain", "compiled": "compiled"}  # by rung
 
 
 def cells(job: Job, work: Work) -> list[Row]:
@@ -36,7 +35,7 @@ def captured(job: Job, session: Session, rung: str) -> Iterator[BuiltinPort]:
     """The built-in port with that rung's `traces`, which are released afterwards."""
     from workbench.backends.torch.session import TorchTrace
 
-    if rung in CUDA_ONLY and session.device.kind != "cuda":
+    if rung == "graph" and session.device.kind != "cuda":
         raise Skipped("needs CUDA")
     params = job.params.model_copy(update={"kernels": KERNELS[rung]})
     port = BuiltinPort(dataclasses.replace(job, params=params))
@@ -75,13 +74,7 @@ def sentence(rows: Sequence[Row]) -> str:
     timed = _timed(rows)
     if not timed:
         return ""
-    text = "The ladder: " + ", ".join(f"{rung} {wording.ms(row['median_ms'])}" for rung, row in timed.items())
-    if "fused" in timed and "compiled" in timed:
-        text += (
-            f"; fused runs at {timed['fused']['x_faster_than_compiled']:.2f} times compiled's speed, with a cosine to "
-            f"float32 of {timed['fused']['cosine']:.6f} against {timed['compiled']['cosine']:.6f}"
-        )
-    return text + "."
+    return "The ladder: " + ", ".join(f"{rung} {wording.ms(row['median_ms'])}" for rung, row in timed.items()) + "."
 
 
 def run_ladder(run: Run[Params], job: Job, session: Session, work: Work, expected: np.ndarray) -> list[Row]:

@@ -15,6 +15,7 @@ from workbench.core.check import Check, check_close
 from workbench.core.errors import WorkbenchError, require
 from workbench.core.host import progress
 from workbench.core.ops import Plan
+from workbench.core.policy import Policy, policy_files, read_policy
 from workbench.core.record import Row
 from workbench.core.rows import make_row
 from workbench.core.session import Session
@@ -26,7 +27,7 @@ from workbench.studies import profiles
 from workbench.studies.denoise import tables
 from workbench.studies.denoise.builtin import BuiltinPort
 from workbench.studies.denoise.job import Job
-from workbench.studies.denoise.params import Params, Policy, policy_files, read_policy
+from workbench.studies.denoise.params import Params
 from workbench.studies.denoise.port import STEP, Port
 
 # An op's class, by the name of its matrix.
@@ -116,8 +117,6 @@ def open_session(run: Run[Params], job: Job, planned_port: Port) -> Session:
         raise WorkbenchError(f"tune=true needs a Tenstorrent device, and this is {device.spec}")
     if (p.ladder or p.kernels != "plain") and on_tenstorrent:
         raise WorkbenchError(f"ladder and kernels choose among torch's kernels, and {device.spec} runs ttnn's")
-    if p.kernels == "fused" and device.kind != "cuda":
-        raise WorkbenchError(f"kernels=fused needs an NVIDIA GPU, and this is {device.spec}")
     if on_tenstorrent and job.target.kind != "tt":
         raise WorkbenchError(
             f"target={p.target} is not a Tenstorrent card, so it has no config tables for {device.spec}"

@@ -30,7 +30,7 @@ class Builtin:
         backend = importlib.import_module(f"workbench.models.pi05.on_{request.framework}")
         scheme = Scheme(request.precision, request.awq, request.split_gate_up, request.tensor_scale)
         self.kernels = request.kernels if request.framework == "torch" and request.precision != "fp4" else "plain"
-        options = {"plain": {}, "compiled": {"tuned": False}, "fused": {"fused": True}}[self.kernels]
+        options = {"tuned": False} if self.kernels == "compiled" else {}
         self.ops = backend.make_ops(self.session, layout, scheme, **options)
         self.network: Any = network
         native = DTYPES.get(request.precision) in self.session.native_dtypes()

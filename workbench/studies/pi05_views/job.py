@@ -107,8 +107,6 @@ def prepare(run: Run[Params]) -> Job:
         raise WorkbenchError(f"FlashRT uses the first GPU: choose with CUDA_VISIBLE_DEVICES, not device={p.device}")
     if p.kernels != "plain" and p.port:
         raise WorkbenchError("kernels is for the built-in model: leave it out with a port")
-    if p.kernels == "fused" and device and device.kind != "cuda":
-        raise WorkbenchError(f"kernels=fused needs an NVIDIA GPU, and this is {device.spec}")
     if p.ops_csv:
         ops_csv.read(p.ops_csv).require_card(roofline.card(p.target))
     size, weights = _weights(run, device)

@@ -64,7 +64,7 @@ class Params(parameters.Params):
     accuracy_samples: int = pydantic.Field(ge=1, le=64)
     min_cosine: float = pydantic.Field(ge=-1, le=1)
     seed: int = pydantic.Field(ge=0, lt=2**31)
-    kernels: Annotated[str, one_of("plain", "compiled", "fused")]
+    kernels: Annotated[str, one_of("plain", "compiled")]
     profile: bool
     ops_csv: ExistingPath | None
     warmup: pydantic.NonNegativeInt

@@ -11,7 +11,7 @@ from workbench.core import roofline, tolerances
 from workbench.core.check import Check, check_close, worst
 from workbench.core.errors import RunWarning, Skipped, WorkbenchError
 from workbench.core.host.hardware import Device
-from workbench.core.ops import Norm, TensorSpec
+from workbench.core.ops import TensorSpec
 from workbench.core.session import Session, open_session
 from workbench.core.timing import time_replays
 
@@ -173,27 +173,6 @@ def clock(device: Device, runs: Path) -> None:
     print(text)
     if abs(ours_ms * 1e3 / cupti_us - 1) > 0.1:
         raise WorkbenchError(text)
-
-
-def fused_tuning(device: Device, runs: Path) -> Check:
-    """One product of the denoise at true size: those of the tiny models are too small to be tuned."""
-    from workbench.backends.torch.fused_ops import FusedOps
-    from workbench.backends.torch.ops import TorchOps
-
-    weights = {"w": _normal(0, 1536, 1536).T / np.float32(1536**0.5)}
-    x = _normal(1, 51, 1536)
-
-    def layer(ops: Any, x: Any) -> Any:
-        return ops.linear(ops.upload(x), "w", norm=Norm(), act="gelu_tanh")
-
-    session: Any = open_session(device.spec, "torch")
-    with session:
-        require_formats(session, "bf16")
-        fused = FusedOps(weights, "bf16", session.torch_device)
-        trace = session.capture(lambda x: layer(fused, x), x)
-        print(fused.facts())
-        require_no_fallback([*fused.warnings, *trace.warnings])
-        return check_close(trace.replay(), layer(TorchOps(weights), x), tolerances.of("bf16").product)
 
 
 def require_formats(session: Session, *dtypes: str) -> None:

@@ -26,14 +26,12 @@ def denoise_values(
     checks = {}
     for name in [version] if version else VERSIONS:
         with tempfile.TemporaryDirectory() as out:
-            values = {"version": name, "policy": policy, "kernels": kernels, "size": "tiny"}
+            values = denoise.Params.defaults() | {"version": name, "policy": policy, "kernels": kernels, "size": "tiny"}
             run = start_run("denoise", denoise.Params, values | {"device": device.spec, "out": out})
             job = denoise.prepare(run)
             session = denoise.open_session(run, job, denoise.load_port(job))
             if policy == "fp8":
                 require_formats(session, "fp8_e4m3")
-            if kernels == "fused":
-                require_formats(session, "bf16")
             device_job = job.on(session)
             port = denoise.load_port(device_job)
             for trace in port.stages(session).values():
@@ -55,7 +53,7 @@ def pi05_values(device: Device, runs: Path, frontend: str, kernels: str) -> Chec
     from workbench.studies.pi05_views.steps import calibrate, check_actions
 
     with tempfile.TemporaryDirectory() as out:
-        values = {"size": "tiny", "views": "2", "kernels": kernels}
+        values = pi05_views.Params.defaults() | {"size": "tiny", "views": "2", "kernels": kernels}
         job = pi05_views.prepare(
             start_run("pi05_views", pi05_views.Params, values | {"device": device.spec, "out": out})
         )

@@ -1,0 +1,2 @@
+version: n16
+policy: mixed_dit

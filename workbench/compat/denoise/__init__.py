@@ -1,1 +1,0 @@
-"""What the denoise notebook of 6f54892 imports."""

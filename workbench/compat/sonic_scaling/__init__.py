@@ -1,1 +1,0 @@
-"""What the sonic_scaling notebook of 6f54892 imports."""

@@ -1,1 +1,0 @@
-from workbench.studies.sonic_scaling.plots import scaling as scaling
