@@ -38,10 +38,6 @@ class Split:
     made_up: bool = False
     notes: list[RunWarning] = dataclasses.field(default_factory=list)
 
-    @property
-    def has_labels(self) -> bool:
-        return self.search[0].labels is not None
-
 
 class Data:
     """Reads the data once, in order. `takes` tells whether the model takes that many arguments by position."""

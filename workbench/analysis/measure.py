@@ -167,14 +167,7 @@ def measure(
         progress.stages("measuring", 3) as stage,
     ):
         stage("copying")
-        base = None
-        if reference is None:
-            tested = variants.alone(model, inputs, sessions, options)
-        else:
-            base = variants.reference_of(reference, inputs, sessions)
-            tested = variants.tested_against(base, None if model is reference else model, sessions, options)
-
-        tested.notes += sessions.notes
+        tested, base = variants.to_run(model, inputs, sessions, options, reference)
 
         stage("timing")
         trace = None if _is_wrong(check) else tested.capture()

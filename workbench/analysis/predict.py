@@ -208,11 +208,7 @@ def predict(
         return of_work(model, card, name or "The work", model.dtype or "float32", model.dtype, hz)
 
     with Sessions.of(model, inputs, device, session, framework) as sessions:
-        if reference is None or reference is model:
-            planned = variants.alone(model, inputs, sessions, options)
-        else:
-            base = variants.reference_of(reference, inputs, sessions)
-            planned = variants.tested_against(base, model, sessions, options)
+        planned = variants.to_run(model, inputs, sessions, options, reference)[0]
         work = planned.count(tiled=card.kind == "tt")
     if work is None:
         raise WorkbenchError("a dump has no work to count")

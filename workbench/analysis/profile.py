@@ -287,11 +287,7 @@ def profile(
     options = variants.Options.parse(dtype, policy)
     with Sessions.of(model, inputs, device, session, framework) as sessions:
         profilers.require_profiler(sessions.framework)
-        if reference is None or reference is model:
-            tested = variants.alone(model, inputs, sessions, options)
-        else:
-            base = variants.reference_of(reference, inputs, sessions)
-            tested = variants.tested_against(base, model, sessions, options)
+        tested = variants.to_run(model, inputs, sessions, options, reference)[0]
         timeline, counted = profilers.of_adapter(tested, passes, budget_s)
     name = name or frameworks.title(model)
     return _named_after(timeline, work, name) if work else of_timeline(timeline, name, counted)

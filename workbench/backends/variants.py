@@ -63,6 +63,20 @@ def is_dump(port: object) -> bool:
     return isinstance(port, Mapping) or (isinstance(port, str | os.PathLike) and not frameworks.is_onnx(port))
 
 
+def to_run(
+    model: Any, inputs: Any, sessions: Sessions, options: Options, reference: Any = None
+) -> tuple[Adapter, Reference | None]:
+    """Adapt what is timed, profiled or counted, and the reference that it is a port of, if there is one."""
+    base = None
+    if reference is None:
+        tested = alone(model, inputs, sessions, options)
+    else:
+        base = reference_of(reference, inputs, sessions)
+        tested = tested_against(base, None if model is reference else model, sessions, options)
+    tested.notes += sessions.notes
+    return tested, base
+
+
 def alone(model: Any, inputs: Any, sessions: Sessions, options: Options) -> Adapter:
     """Adapt a model that has no reference: in the options' format, or else in its own."""
     _require_function(model, options)

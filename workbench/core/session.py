@@ -67,15 +67,18 @@ class Session:
         second: Sequence[Any] | Mapping[str, Any] | None = None,
         calls: int = 1,
         verify: bool = True,
+        reset_state: Callable[[], None] | None = None,
         **named_inputs: Any,
     ) -> Trace:
         """Warm up a call of `fn`, capture `calls` of it, and check a replay on a second input against eager.
 
         `second` is that input; by default the floats of `inputs` are scaled at random.
+        `reset_state` puts back what `fn` keeps between calls. It runs before each replay, and is not timed.
         """
         self.require_open()
         fn, inputs = by_position(fn, inputs, named_inputs)
         trace = self.trace_class(self, fn, inputs, calls)
+        trace.reset_state = reset_state
         self.traces.add(trace)
         if isinstance(second, Mapping):
             second = in_order(fn, (), second)

@@ -141,7 +141,7 @@ def time_replays(
     warmed = _warm_up(trace, stages, warmup, budget / 4)
 
     # The device's clock runs over launches with no restoring between them.
-    on_device_too = not trace.writes_inputs
+    on_device_too = not trace.needs_restoring
     began = time.perf_counter()
     host_s = start + budget - began
     if on_device_too and trace.has_device_clock:

@@ -84,6 +84,7 @@ class Trace:
         self.warnings: list[str] = []
         self.ballast: Any = None  # what `evict` reads
         self.writes_inputs = False
+        self.reset_state: Callable[[], None] | None = None
         self._held = _containers(self.inputs)  # the input buffers, in containers that the function never sees
         self._loaded: list[np.ndarray] = []  # their values before any call, where the function writes to them
 
@@ -131,10 +132,17 @@ class Trace:
             self.warnings.append(RunWarning("written_input", text))
 
     def restore(self) -> None:
-        """Undo what the function wrote to its inputs, outside any timed span, so that each replay does equal work."""
+        """Undo what a call did to its state and its inputs, outside any timed span, so that each does equal work."""
+        if self.reset_state:
+            self.reset_state()
         if self.writes_inputs:
             self._write(self._loaded)
+        if self.needs_restoring:
             self.session.synchronize(self.inputs)
+
+    @property
+    def needs_restoring(self) -> bool:
+        return self.writes_inputs or self.reset_state is not None
 
     def _write(self, tensors: Sequence[Any]) -> None:
         source = iter(tensors)
@@ -173,6 +181,8 @@ class Trace:
                 raise WorkbenchError(
                     f"shapes and constants are fixed: {held} was captured as inputs{path}, not {given}"
                 )
+        if self.reset_state:
+            self.reset_state()
         self._write([new[path] for path, leaf in arrays.leaves(self._held).items() if arrays.is_tensor(leaf)])
         if self.writes_inputs:
             self._loaded = _host_copies(self._held)
@@ -229,6 +239,9 @@ class Trace:
         return []
 
     def release(self) -> None:
+        if self.reset_state:
+            self.reset_state()
+        self.reset_state = None
         self.released = True
         self.inputs = ()
         self._held = ()

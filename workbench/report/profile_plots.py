@@ -120,13 +120,6 @@ def _against_floor(ax: Axes, sums: pd.DataFrame, by: str, title: str) -> None:
 
 
 @plots.styled
-def time_by_class(classes: pd.DataFrame) -> plots.Plot:
-    fig, ax = plots.figure(height=1.2 + 0.34 * len(classes))
-    _against_floor(ax, classes, "op_class", "Time by op class, against its predicted floor (black)")
-    return fig
-
-
-@plots.styled
 def ops_on_roofline(ops: pd.DataFrame, card: roofline.Card) -> plots.Plot | None:
     """Each op that multiplies, under the whole card's roof at each fidelity in use. A dot's area is its time."""
     if "flops" not in ops or not (ops.flops > 0).any():

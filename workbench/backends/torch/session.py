@@ -4,17 +4,16 @@ import contextlib
 import functools
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from workbench.backends import nvml
-from workbench.backends.torch import cpu_products, cuda_graphs
+from workbench.backends.torch import ceilings, cpu_products, cuda_graphs
 from workbench.backends.torch.float32 import Flags, float32_precision
-from workbench.backends.torch.ops import DTYPES
-from workbench.core import arrays, timing
+from workbench.core import arrays
 from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host import hardware
 from workbench.core.session import Session
@@ -171,42 +170,7 @@ class TorchSession(Session):
         return super().observers() + (["torch.profiler"] if torch.autograd._profiler_enabled() else [])
 
     def probe(self, what: str) -> float | None:
-        if what == "read":
-            size = min(max(8 * (self.device.facts["cache_bytes"] or 0), 1 << (31 if self.cuda else 29)), 1 << 31)
-            x = torch.ones(size // 4 // 4096, 4096, device=self.torch_device)
-            row = torch.ones(4096, device=self.torch_device)
-            return size / min(self._best_ms(x.sum), self._best_ms(lambda: x @ row)) / 1e6
-        if what not in (*self.native_dtypes(), "int8"):
-            return None
-        # A CPU without bf16 instructions can be a hundred times slower in it: grow only while a product is quick.
-        rates = []
-        for n in (4096, 8192) if self.cuda else (256, 1024, 2048):
-            with float32_precision(what):
-                ms = min(map(self._best_ms, self._matmuls(n, what)))
-            rates.append(2 * n**3 / ms / 1e9)
-            if ms > 20:
-                break
-        return max(rates)
-
-    def _matmuls(self, n: int, dtype: str) -> list[Callable[[], Any]]:
-        """One square product in each way that this device has."""
-        if dtype == "int8":
-            a, b = torch.randint(-128, 128, (2, n, n), dtype=torch.int8, device=self.torch_device)
-            return [lambda: torch._int_mm(a, b.T)]
-        a, b = (torch.randn(n, n, device=self.torch_device).to(DTYPES[dtype]) for _ in range(2))
-        if dtype == "fp8_e4m3":
-            one = torch.ones((), device=self.torch_device)
-            return [lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)]
-        if self.cuda or not cpu_products.has_onednn(b.dtype):
-            return [lambda: a @ b.T]
-        packed = cpu_products.pack(b)
-        return [lambda: a @ b.T, lambda: cpu_products.onednn(a, packed, None, None)]
-
-    def _best_ms(self, fn: Callable[[], Any]) -> float:
-        trace = self.capture(fn, calls=5 if self.cuda else 1, verify=False)
-        best = min(timing.time_replays(trace, warmup=1, reps=30, budget_s=0.7 if self.cuda else 0.4).samples_ms)
-        trace.release()
-        return best
+        return ceilings.probe(self, what)
 
 
 def _as_torch(x: Any) -> Any:

@@ -76,11 +76,6 @@ def accuracy(rows: Sequence[Row]) -> display.Table | None:
     return display.table(checked, *columns) if checked else None
 
 
-def troubles(rows: Sequence[Row]) -> display.Table | None:
-    found = [row for row in rows if row["status"] != "ok"]
-    return display.table(found, "frontend", "num_views", "status", "reason") if found else None
-
-
 def work(true_size: Sequence[Row]) -> display.Table:
     return display.table(
         {name: row[name] for name in ("precision", "num_views", "prefix_tokens")}
