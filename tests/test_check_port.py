@@ -12,7 +12,7 @@ from torch import nn
 
 import workbench as wb
 from workbench.backends import emulation
-from workbench.backends.torch import borrowing, op_rounding
+from workbench.backends.torch import copies, op_rounding
 from workbench.core import objects
 from workbench.report import headline
 
@@ -280,8 +280,8 @@ def test_autocast_and_exported_programs_are_ports():
 
 
 def test_borrowed_weights_are_left_as_they_were(monkeypatch):
-    monkeypatch.setattr(borrowing, "LEAST_BYTES", 0)
-    monkeypatch.setattr(borrowing, "LEAST_TOTAL", 0)
+    monkeypatch.setattr(copies, "LEAST_BYTES", 0)
+    monkeypatch.setattr(copies, "LEAST_TOTAL", 0)
     addresses = set()
 
     def clipping(net, x):

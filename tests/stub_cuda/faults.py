@@ -1,5 +1,6 @@
 """What goes wrong on a GPU and not on a CPU, as far as the stub can show it. It stands for two H100s."""
 
+import collections
 import json
 import subprocess
 import sys
@@ -53,7 +54,9 @@ def test_a_graph_keeps_its_workspace_when_others_of_its_stream_go(gpu):
 
 
 def test_the_stub_faults_on_a_workspace_that_graphs_share(gpu, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "_own_workspace", torch.no_grad)
+    shared = torch.cuda.Stream()
+    monkeypatch.setattr(cuda_graphs, "_new_stream", lambda: shared)
+    monkeypatch.setattr(cuda_graphs, "_idle_streams", collections.defaultdict(list))
     with pytest.raises(RuntimeError, match="illegal memory access"):
         outlive_its_stream(gpu)
 

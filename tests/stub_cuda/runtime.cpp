@@ -265,6 +265,7 @@ cudaError_t cudaDeviceSynchronize() { return wait(); }
 cudaError_t cudaStreamSynchronize(cudaStream_t) { return wait(); }
 cudaError_t cudaEventSynchronize(cudaEvent_t) { return wait(); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { return give(stream, new char); }
+cudaError_t cudaStreamCreate(cudaStream_t* stream) { return give(stream, new char); }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return give(stream, new char); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return give(event, new long); }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) { return give((long*)event, ++gpu.ticks); }

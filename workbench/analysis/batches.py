@@ -3,19 +3,19 @@
 import dataclasses
 import itertools
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from workbench.analysis import other_inputs
 from workbench.analysis.other_inputs import Inputs
-from workbench.backends import variants
-from workbench.core import arrays, wording
+from workbench.backends.inputs import Parameters
+from workbench.backends.variants import SeededInputs
+from workbench.core import arrays
 from workbench.core.errors import RunWarning, WorkbenchError
 
 MOST_BATCHES = 64
-LABEL_KEYS = ("labels", "label")
 NOISY_COPIES = 4
 MISSING = object()
 
@@ -40,24 +40,19 @@ class Split:
 
 
 class Data:
-    """Reads the data once, in order. `takes` tells whether the model takes that many arguments by position."""
+    """Reads the data once, in order."""
 
-    def __init__(self, data: Any, labels: Any, takes: Callable[[int], bool], most: int = MOST_BATCHES) -> None:
-        is_one = data is None or arrays.is_tensor(data) or isinstance(data, Mapping | tuple | variants.SeededInputs)
-        if not is_one and (isinstance(data, str) or not hasattr(data, "__iter__")):
-            raise WorkbenchError(
-                f"data must be an iterable of batches, such as a DataLoader, not {type(data).__name__}"
-            )
+    def __init__(self, data: Any, labels: Any, model: Any, most: int = MOST_BATCHES) -> None:
         self.is_inside = isinstance(labels, int | str | None)
         if not self.is_inside and "Random" in type(getattr(data, "sampler", None)).__name__:
             raise WorkbenchError("the loader shuffles, so separate labels would not match: put them in its batches")
         self.labels = labels
-        self.takes = takes
+        self.parameters = Parameters(model)
         self.most = most
-        self._rest = iter([data] if is_one else data)
+        self._rest = iter([data]) if isinstance(data, SeededInputs | None) else self.parameters.batches(data)
         self._first = next(self._rest, MISSING)
         if self._first is MISSING:
-            raise WorkbenchError("data has no batches; a generator can be read only once")
+            raise WorkbenchError("data has no batches")
 
     @property
     def example(self) -> Any:
@@ -65,28 +60,9 @@ class Data:
         return self._separate(self._first)[0]
 
     def _separate(self, batch: Any) -> tuple[Any, Any]:
-        members = dict(batch) if isinstance(batch, Mapping) else arrays.children(batch) or {}
-        key = self.labels if self.is_inside and self.labels is not None else self._usual_key(batch)
-        if key is None:
+        if isinstance(batch, SeededInputs | None):
             return batch, None
-        if isinstance(key, int) and members:
-            key = key + len(members) if key < 0 else key
-        if key not in members:
-            raise WorkbenchError(f"labels={key!r} is no member of a batch, which has {wording.some(map(str, members))}")
-        labels = members.pop(key)
-        if isinstance(batch, Mapping):
-            return members, labels
-        rest = tuple(members.values())
-        return rest[0] if len(rest) == 1 and isinstance(rest[0], Mapping) else rest, labels
-
-    def _usual_key(self, batch: Any) -> int | str | None:
-        """Find the labels in a dict by their name, and at the end of a tuple that is too long for the model."""
-        if isinstance(batch, Mapping):
-            return next((key for key in LABEL_KEYS if key in batch), None)
-        if not isinstance(batch, tuple | list) or len(batch) < 2:
-            return None
-        is_pair = len(batch) == 2 and isinstance(batch[0], Mapping) and arrays.is_tensor(batch[1])
-        return len(batch) - 1 if is_pair or not self.takes(len(batch)) else None
+        return self.parameters.separate(batch, self.labels if self.is_inside else None)
 
     def split(self, place: Place) -> Split:
         """Give batches to the two parts in turn, so that sorted data is alike in both."""

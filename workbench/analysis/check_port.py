@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from workbench.analysis import layers, trials, two_dumps, verdict
 from workbench.analysis.criteria import Criteria, Metric, Tolerance
 from workbench.analysis.trials import Trial
-from workbench.backends import dumps, frameworks, seeding, variants
+from workbench.backends import dumps, frameworks, variants
 from workbench.backends.adapter import ROOT, Adapter, Reference
 from workbench.backends.function import Conversions
 from workbench.backends.sessions import Sessions
-from workbench.core import kept, wording
-from workbench.core.check import Check
+from workbench.core import kept, tolerances, wording
+from workbench.core.check import Check, check_close
 from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host import hardware, progress
 from workbench.core.record import Row
@@ -29,6 +29,7 @@ OUTPUT_COLUMNS = ("output", "status", "rel_l2", "max_abs", "pcc", "cosine", "fli
 LAYER_COLUMNS = ("tap", "module", "type", "status", "rel_l2", "local_rel_l2", "limit", "reason")
 INPUT_COLUMNS = ("input", "made_up", "status", "rel_l2", "max_abs", "pcc", "reason")
 SHOWN_LAYERS = 8
+IN_TRAIN_MODE = "the port is in train mode, which changes its output: call its eval()"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -96,6 +97,10 @@ class PortCheck(Result):
         return self.verdict == "right"
 
     def sentence(self) -> str:
+        modes = [note for note in self.warnings if RunWarning.kind_of(note) == "train_mode"]
+        return " ".join([self._finding(), *(f"{note[0].upper()}{note[1:]}." for note in modes)])
+
+    def _finding(self) -> str:
         subject = self.about.model
         where = f"in {wording.format_of(self.labels)}"
         where += " (emulated)" if self.labels["numerics"] == "emulated" else ""
@@ -235,12 +240,13 @@ def check_port(
     >>> result.verdict, result.first_bad
     >>> result.assert_right()  # in a test
 
-    model: the reference. It is a torch module, which is run in float32, a function, or the path of an ONNX file.
-        It may be a dump, if the port is one.
+    model: the reference. It is a torch module or a method of one, which is run in float32 and in eval mode, a function,
+        or the path of an ONNX file. It may be a dump, if the port is one.
     port: any of those; or a dump of taps, as a dict or the path of an .npz, .pt or .safetensors file; or None, to
         test the model itself in `dtype`.
     inputs: a tensor, a tuple, or a dict of keyword arguments.
-    data: any iterable of such inputs, all of which are compared. Without it, a few are made from `inputs`.
+    data: any iterable of such inputs, all of which are compared. Without it, a few are made from `inputs`. For a model
+        with state they are consecutive ticks.
     device: a name such as "cuda:1", or an open ttnn device. By default the port runs where it is.
     session: an open `wb.Session`, in place of `device`. It stays open.
     framework: that of a function, where the tensors and packages that it uses do not tell.
@@ -269,21 +275,20 @@ def check_port(
         raise WorkbenchError("a dump holds one run, so it takes inputs, and not data")
     if variants.is_dump(model) and variants.is_dump(port):
         return _of_two_dumps(model, port, options, criteria, name)
-    if variants.is_dump(port) and inputs is None and frameworks.is_module(model):
+    if variants.is_dump(port) and inputs is None and frameworks.has_module(model):
         inputs = variants.inputs_in(port)
     label = trials.EXAMPLE if inputs is not None or data is None else "data[0]"
-    inputs, rest = trials.split_first(inputs, data)
+    inputs, rest = trials.split_first(model, inputs, data)
 
     runs = model if port is None or variants.is_dump(port) else port
     with contextlib.ExitStack() as stack:
         sessions = stack.enter_context(Sessions.of(runs, inputs, device, session, framework))
         stage = stack.enter_context(progress.stages("checking", 3))
         stage("copying")
-        reference = variants.reference_of(model, inputs, sessions, borrow=True)
-        with seeding.repeating() as noise:
-            expected = reference.outputs()
-        if noise.drawn:
-            stack.enter_context(seeding.repeating())
+        reference = variants.reference_of(model, inputs, sessions, stays=True)
+        expected = reference.outputs()
+        if reference.has_state:
+            reference.require_weights_read()
         if variants.is_dump(port):
             reference, tested = variants.with_dump(reference, port, options)
             expected = reference.outputs()
@@ -293,9 +298,10 @@ def check_port(
             )
 
         stage("outputs")
-        trace = None if noise.drawn or tested.replays_eagerly else tested.capture()
-        found = tested.outputs(trace)
+        found = tested.outputs()
+        trace = None if tested.replays_eagerly or tested.draws_noise else tested.capture()
         if trace is not None:
+            found = tested.outputs(trace)
             trace.release()
         if tested.has_values:
             layers.require_repeatable(reference, expected)
@@ -309,13 +315,15 @@ def check_port(
 
         stage("layers")
         has_failed = not first.passed
-        deciding = trials.settle(tried, criteria, noise.drawn)
+        deciding = trials.settle(tried, criteria, reference.draws_noise)
         if rest is None and len(tried) == 1 and has_failed and first.passed:  # by a near tie, so it may yet be wrong
             tried += _further(first, reference, tested, None, criteria)
-            deciding = trials.settle(tried, criteria, noise.drawn)
+            deciding = trials.settle(tried, criteria, reference.draws_noise)
         reported = deciding
         if deciding.passed and not layers.first_bad(deciding.layer_rows):
             reported = max((trial for trial in tried if not trial.is_made_up), key=lambda trial: trial.error)
+        if (not deciding.passed or layers.first_bad(deciding.layer_rows)) and _mode_matters(tested):
+            tested.notes.append(RunWarning("train_mode", IN_TRAIN_MODE))
         check = reported.check if trace is None else verdict.with_replay(reported.check, trace)
         return PortCheck(
             about=About(name, sessions.main.device, tested.dtype),
@@ -334,12 +342,23 @@ def check_port(
 def _further(
     first: Trial, reference: Reference, tested: Adapter, data: Iterator[tuple[int, Any]] | None, criteria: Criteria
 ) -> Iterable[Trial]:
-    """Try the rest of the data, or else inputs that are made from the example."""
+    """Try the rest of the data, or else inputs that are made from the example; and then each free axis."""
     if not first.checks or not (tested.runs_here and tested.has_values) or tested is reference:
         return ()
     if data is not None:
-        return trials.on_data(reference, tested, data, criteria)
-    return trials.on_made_up(reference, tested, criteria) if first.passed else ()
+        tried = list(trials.on_data(reference, tested, data, criteria))
+    else:
+        tried = list(trials.on_made_up(reference, tested, criteria)) if first.passed else []
+    if first.passed and all(trial.passed for trial in tried) and (tried or data is None):
+        tried += trials.on_other_sizes(reference, tested, criteria)
+    return tried
+
+
+def _mode_matters(tested: Adapter) -> bool:
+    in_eval_mode = tested.outputs_in_eval_mode()
+    if not in_eval_mode:
+        return False
+    return not check_close(tested.outputs(), in_eval_mode, tolerances.of(tested.dtype).product)
 
 
 def _of_two_dumps(model: Any, port: Any, options: variants.Options, criteria: Criteria, name: str) -> PortCheck:

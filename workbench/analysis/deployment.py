@@ -15,6 +15,7 @@ from workbench.analysis.measure import Measurement, measure
 from workbench.analysis.scoring import Expected
 from workbench.backends import frameworks, runtimes, variants
 from workbench.backends.adapter import Arrays
+from workbench.backends.inputs import Arguments
 from workbench.backends.sessions import Sessions
 from workbench.core import wording
 from workbench.core.errors import RunWarning, WorkbenchError, require
@@ -100,7 +101,7 @@ class Deployment(Result):
 
 def apply(emulator: ModelEmulator, policy: Policy) -> tuple[Any, list[RunWarning]]:
     """Return a quantised copy of a torch module, and where it falls short of the policy."""
-    if not frameworks.is_module(emulator.model):
+    if not frameworks.has_module(emulator.model):
         raise WorkbenchError("apply() needs a torch module; an ONNX file is quantised by export_onnx(path)")
     quantise = _torch("quantise")
     chosen = _chosen(policy)
@@ -117,7 +118,7 @@ def export_onnx(emulator: ModelEmulator, policy: Policy, path: Path, int8_produc
     quantise = require("workbench.backends.onnx.quantise", "quantise")
     chosen = _chosen(policy)
     runtimes.require_formats(chosen, quantise.KNOWN, "onnxruntime")
-    if frameworks.is_module(emulator.model):
+    if frameworks.has_module(emulator.model):
         batches = [batch.inputs for batch in (*emulator.split.search, *emulator.split.held_out)]  # for their shapes
         graph = _torch("export").to_onnx(emulator.reference, batches)
     else:
@@ -137,8 +138,7 @@ def verify(
     """Score, check and time each real model. `options` are those of `wb.measure`."""
     where = {name: options[name] for name in ("device", "session") if name in options}
     example = emulator.reference.on(*emulator.split.held_out[0].inputs)
-    args, kwargs = example.inputs()
-    inputs = example.named_inputs() if args and kwargs else kwargs or args
+    inputs = Arguments(*example.inputs())
     models = []
     notes = []
     for port in ports:
@@ -147,7 +147,8 @@ def verify(
         # The budget is judged over all batches. The check looks for faults, so it allows what the formats explain.
         explained = policy.model_copy(update={"tolerance": max(policy.tolerance, AGREEMENT * found.scores.error.worst)})
         check = check_port(emulator.model, port, inputs, policy=explained, name=name, **where)
-        timed = measure(port, inputs, check=check, name=name, **options)
+        own_inputs = example.named_inputs() if frameworks.is_onnx(port) else inputs
+        timed = measure(port, own_inputs, check=check, name=name, **options)
         models.append(Deployed(name, scores, stored_bytes(port), check, timed))
 
         real, emulated = scores.error.mean, found.held_out_error
@@ -166,31 +167,30 @@ def verify(
 
 def stored_bytes(model: Any) -> int:
     """Count the bytes of a graph's files, or those that a module's tensors really hold."""
-    if frameworks.is_module(model):
-        return _torch("quantise").stored_bytes(model)
+    if frameworks.has_module(model):
+        return _torch("quantise").stored_bytes(frameworks.module_of(model))
     loading = require("workbench.backends.onnx.loading", "onnxruntime")
     return sum(map(os.path.getsize, loading.read_header(Path(model).expanduser())[1]))
 
 
 def real_scores(emulator: ModelEmulator, port: Any, device: Any = None, session: Any = None) -> Scores:
     """Run a torch module or an ONNX file on the held-out batches."""
-    if not frameworks.is_onnx(port) and not (frameworks.is_module(port) and frameworks.is_module(emulator.model)):
+    if not frameworks.is_onnx(port) and not (frameworks.has_module(port) and frameworks.has_module(emulator.model)):
         raise WorkbenchError("verify takes what apply() or export_onnx(path) returned")
     framework = runtimes.calibration_of(port)
     reference = emulator.reference
     expected = emulator.expected(True)
 
     def inputs_of(each: Expected) -> Any:
-        return reference.on(*each.batch.inputs).named_inputs() if frameworks.is_onnx(port) else each.batch.inputs[1]
+        return ((), reference.on(*each.batch.inputs).named_inputs()) if frameworks.is_onnx(port) else each.batch.inputs
 
     with Sessions.of(port, None, device, session, None) as sessions:
-        first = inputs_of(expected[0]) or expected[0].batch.inputs[0]
+        first = Arguments(*inputs_of(expected[0]))
         adapter: Any = variants.alone(port, first, sessions, variants.Options())
 
         def run(each: Expected) -> tuple[Any, Arrays]:
-            inputs = ((), inputs_of(each)) if frameworks.is_onnx(port) else each.batch.inputs
-            raw = framework.run(adapter, framework.placed(adapter, inputs))
-            if frameworks.is_module(emulator.model):
+            raw = framework.run(adapter, framework.placed(adapter, inputs_of(each)))
+            if frameworks.has_module(emulator.model):
                 raw = emulator.framework.like(each.raw, framework.listed(adapter, raw))
             return raw, emulator.framework.named(reference, raw)
 

@@ -41,6 +41,8 @@ class ModelEmulator:
         self.model = model
         self.framework = runtimes.calibration_of(model)
         self.reference = variants.reference_of(model, data.example, sessions)
+        self.reference.unshare()  # the result outlives the call
+        self.reference.require_weights_read()
         self.weights = self.reference.weights()
         if not self.weights or self.reference.dtype != "float32":
             raise WorkbenchError("the search needs a torch module or an ONNX file whose weights are in float32")
@@ -52,7 +54,7 @@ class ModelEmulator:
         self.others = self._offered_activations()[0]
 
         def place(batch: Any, labels: Any) -> tuple[Inputs, Any]:
-            inputs = variants.arguments(batch)
+            inputs = batch
             if isinstance(batch, variants.SeededInputs | None):
                 inputs = variants.reference_of(model, batch, sessions).inputs()
             return self.framework.placed(self.reference, inputs), self.framework.placed_labels(self.reference, labels)

@@ -91,6 +91,29 @@ def made_from(example: Inputs, named: Mapping[str, Any], may_saturate: bool) -> 
     return {label: inputs for label, inputs in made.items() if not same(*map(objects.opened, (inputs, example)))}
 
 
+def resized(example: Inputs, named: Mapping[str, Any], axes: Mapping[str, int]) -> dict[str, Inputs]:
+    """Return the example at other sizes of one free axis. `axes` has it by each input's path in `named`."""
+    by_path = objects.named(dict(named))
+    axis_of = {id(by_path[path]): axis for path, axis in axes.items() if path in by_path}
+    sizes = {by_path[path].shape[axis] for path, axis in axes.items() if path in by_path}
+    if len(sizes) != 1 or not (size := sizes.pop()):
+        return {}
+
+    def at_size(new: int) -> Inputs:
+        def resize(_: str, x: Any) -> Any:
+            if id(x) not in axis_of:
+                return x
+            values = arrays.to_numpy(x)
+            more = _other_floats(values, np.random.default_rng(0)).astype(values.dtype)
+            values = np.concatenate([values, more], axis_of[id(x)]).take(range(new), axis_of[id(x)])
+            return x.new_tensor(values) if hasattr(x, "new_tensor") else values
+
+        return objects.map_named(resize, example)
+
+    others = [2 * size] if size < 4 else [size // 2, 2 * size]
+    return {f"the example with a free axis at {new}, and not {size}": at_size(new) for new in others}
+
+
 def _is_continuous(x: np.ndarray) -> bool:
     """Tell values from masks, whether those are zeros and ones or zeros and a fill."""
     if x.dtype.kind != "f" or (masks.find(x) is not None and x.min() < 0):

@@ -1,7 +1,6 @@
 """Which weights can go to fewer bits, within a budget of error or of the user's metric?"""
 
 import dataclasses
-import functools
 import math
 import os
 import warnings
@@ -170,13 +169,14 @@ def search_precision(
     >>> found.verdict, found.held_out, found.policy
     >>> found.verify(found.apply(), found.export_onnx("small.onnx"))
 
-    model: a torch module, or the path of an ONNX file, in float32.
+    model: a torch module, a method of one, or the path of an ONNX file, in float32.
     data: an iterable of batches, such as a DataLoader. Every second one is held out, and never steers the search.
     error_budget: the most for the outputs' relative L2 error, as a mean over batches.
     labels: an array for all examples, an entry for each batch, or their index or key within a batch.
     metric: `metric(outputs, labels)` of a batch, higher for better. With no labels it gets the reference's outputs.
     max_drop: the most that the metric's mean may fall, in its own units.
-    target: a card of params/devices/, or "cpu". By default it is the Tenstorrent card in hand, or else the p150.
+    target: a card of params/devices/, or "cpu". By default it is the model's GPU, the Tenstorrent card
+        in hand, or else the p150.
     formats: those that may be used. By default they are those that the target's runtime runs.
     pin: the format of matrices that are not searched, by name, glob or module.
     max_batches: the most that are read from `data`.
@@ -185,7 +185,8 @@ def search_precision(
     """
     budget = _budget(error_budget, max_drop, metric, labels)
     if target == "auto" or (target is None and formats is None):
-        target = targets.in_hand()
+        where = _device_of(model, device, session)
+        target = targets.gpu_in_hand(where) if where.startswith("cuda") else targets.in_hand()
     card = targets.card_or_cpu(target) if isinstance(target, str) else target
     name = name or frameworks.title(model)
     if isinstance(model, Searchable):
@@ -198,8 +199,9 @@ def search_precision(
     if max_batches < 1:
         raise WorkbenchError(f"max_batches is {max_batches!r}, and must be at least 1")
     choices, notes = _choices(formats, card)
-    takes = functools.cache(functools.partial(runtimes.calibration_of(model).takes, model))
-    given = batches.Data(data, labels, takes, max_batches)
+    model = frameworks.runnable(model)
+    runtimes.calibration_of(model)
+    given = batches.Data(data, labels, model, max_batches)
     with Sessions.of(model, given.example, device, session, None) as sessions:
         emulator = ModelEmulator(model, given, sessions, choices, card is not None and card.kind == "tt", metric, pin)
         problems = {
@@ -209,6 +211,13 @@ def search_precision(
         best = min(problems, key=lambda version: problems[version].chosen.cost)
         result = result_of(best, problems[best].judged(), card, name)
     return dataclasses.replace(result, warnings=[*notes, *best.notes(), *result.warnings])
+
+
+def _device_of(model: Any, device: Any, session: Session | None) -> str:
+    """Name the device that the user has chosen, or else the one that the model is on."""
+    if session is not None or device is not None:
+        return session.device.spec if session else str(device)
+    return frameworks.device_of(model, (), "torch") if frameworks.has_module(model) else "cpu"
 
 
 def _budget(error: float | None, drop: float | None, metric: Metric | None, labels: Any) -> Budget:

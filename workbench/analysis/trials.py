@@ -9,9 +9,12 @@ import numpy as np
 
 from workbench.analysis import blame, layers, other_inputs, padding, verdict
 from workbench.analysis.criteria import Criteria
-from workbench.backends import emulation, variants
+from workbench.backends import emulation
 from workbench.backends.adapter import Adapter, Arrays, Reference
-from workbench.core import arrays, tolerances, wording
+from workbench.backends.inputs import Arguments, Parameters
+from workbench.backends.state import Tick
+from workbench.backends.variants import SeededInputs
+from workbench.core import arrays, objects, tolerances, wording
 from workbench.core.check import Check, check_close
 from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host import progress
@@ -53,36 +56,68 @@ class Trial:
         return {"input": self.label, "made_up": self.is_made_up} | figures
 
 
+class _Episode:
+    """Gives each input its tick. Once either side has changed its state, the next tick follows on from the last."""
+
+    def __init__(self, reference: Reference, tested: Adapter) -> None:
+        self.reference = reference
+        self.tested = tested
+        self.last = reference.tick
+
+    def run(self, inputs: Any) -> tuple[Reference, Arrays]:
+        """Return the reference on those inputs, and its outputs."""
+        has_state = self.reference.has_state or self.tested.has_state
+        other = self.reference.at(Tick(inputs, self.last if has_state else None))
+        expected = other.outputs() or {}
+        self.last = other.tick
+        return other, expected
+
+
 def on_data(
     reference: Reference, tested: Adapter, data: Iterable[tuple[int, Any]], criteria: Criteria
 ) -> Iterator[Trial]:
+    episode = _Episode(reference, tested)
     for count, (i, inputs) in enumerate(data):
         if count == MOST_INPUTS:
             tested.notes.append(RunWarning("not_compared", f"only the first {MOST_INPUTS:,} of data were compared"))
             return
         progress.tick()
         try:
-            other = reference.on(*variants.arguments(inputs))
-            expected = other.outputs()
+            other, expected = episode.run(inputs)
         except WorkbenchError as error:
             raise WorkbenchError(f"on data[{i}], {error}") from error
         yield _attempt(f"data[{i}]", other, tested, expected, criteria)
 
 
 def on_made_up(reference: Reference, tested: Adapter, criteria: Criteria) -> Iterator[Trial]:
-    """Try inputs that are made from the example. One on which the reference itself fails is passed over."""
+    """Try inputs of the example's shapes that are made from it."""
     formats = {tested.dtype, *tested.rounding(reference.weights())[0].values()}
     may_saturate = not formats <= {"float32", "tf32", "bf16", emulation.REORDERED}
-    example = (reference.args, reference.kwargs)
-    for label, (args, kwargs) in other_inputs.made_from(example, reference.named_inputs(), may_saturate).items():
+    made = other_inputs.made_from((reference.args, reference.kwargs), reference.named_inputs(), may_saturate)
+    return _on_each(made, reference, tested, criteria)
+
+
+def on_other_sizes(reference: Reference, tested: Adapter, criteria: Criteria) -> Iterator[Trial]:
+    """Try another size of each axis that the port declares free: the first that the reference takes."""
+    for axes in tested.free_axes():
+        made = other_inputs.resized((reference.args, reference.kwargs), reference.named_inputs(), axes)
+        yield from itertools.islice(_on_each(made, reference, tested, criteria), 1)
+
+
+def _on_each(made: Mapping[str, Any], reference: Reference, tested: Adapter, criteria: Criteria) -> Iterator[Trial]:
+    """Try made-up inputs. One on which the reference itself fails is passed over."""
+    episode = _Episode(reference, tested)
+    for label, inputs in made.items():
         progress.tick()
         try:
-            other = reference.on(args, kwargs)
-            expected = other.outputs() or {}
+            other, expected = episode.run(inputs)
         except WorkbenchError:
             continue
         if any(x.dtype.kind == "f" and (np.isnan(x).any() or np.isinf(x).all()) for x in expected.values()):
+            episode.last = other.tick.before or reference.tick
             continue
+        if other.tick.before:
+            label = f"a later tick, {label}"
         trial = _attempt(label, other, tested, expected, criteria)
         if not trial.passed and criteria.are_stated:  # they were stated for real inputs
             usual = _attempt(label, other, tested, expected, Criteria())
@@ -93,19 +128,24 @@ def on_made_up(reference: Reference, tested: Adapter, criteria: Criteria) -> Ite
 
 def _attempt(label: str, reference: Reference, tested: Adapter, expected: Arrays | None, criteria: Criteria) -> Trial:
     try:
-        port = tested.following(reference)
+        port = tested.at(reference.tick)
         found = port.outputs()
     except WorkbenchError as error:
         return Trial(label, {"": Check(False, str(error))}, None)
     trial = Trial(label, verdict.compare_outputs(found, expected, reference, port, criteria), None)
     if not trial.passed:  # new copies, which hold the inputs and no taps
-        trial.pair = (reference.on(reference.args, reference.kwargs), tested.following(reference))
+        trial.pair = (reference.at(reference.tick), tested.at(reference.tick))
     return trial
 
 
 def settle(trials: list[Trial], criteria: Criteria, draws_noise: bool) -> Trial:
-    """Compare the layers on the input that failed by most, or else on the first. Return the trial that decides."""
-    failed = sorted((trial for trial in trials if not trial.passed), key=lambda trial: -trial.error)
+    """Compare the layers on the input that failed by most, or else on the first. Return the trial that decides.
+
+    In an episode, the earliest failure counts, since the later ones may only follow from it.
+    """
+    failed = [trial for trial in trials if not trial.passed]
+    if not any(trial.pair and trial.pair[0].tick.before for trial in failed):
+        failed.sort(key=lambda trial: -trial.error)
     undecided = None
     for trial in failed:
         _localise(trial, criteria, draws_noise)
@@ -207,14 +247,18 @@ def leave_undecided(trial: Trial, question: str) -> None:
         trial.checks[name] = dataclasses.replace(check, passed=False, undecided=True, reason=question)
 
 
-def split_first(inputs: Any, data: Iterable[Any] | None) -> tuple[Any, Iterator[tuple[int, Any]] | None]:
-    """Return the first input, and the rest of `data` with their places in it."""
+def split_first(model: Any, inputs: Any, data: Any) -> tuple[Any, Iterator[tuple[int, Any]] | None]:
+    """Return the first input, and the rest of `data`, without labels, with their places in it."""
     if data is None:
         return inputs, None
-    is_iterable = hasattr(data, "__iter__") or hasattr(data, "__getitem__")  # as a torch Dataset is
-    if arrays.is_tensor(data) or isinstance(data, str | Mapping) or not is_iterable:
-        raise WorkbenchError(f"data must be a list, or another iterable, of inputs, and not a {type(data).__name__}")
-    rest = enumerate(data)
+    parameters = Parameters(model)
+    like = None if inputs is None or isinstance(inputs, SeededInputs) else parameters.arguments(inputs)
+
+    def own_copy(batch: Any) -> Arguments:
+        """A loader may use its buffers again, and an episode is run more than once."""
+        return objects.map_named(lambda _, x: arrays.copied(x), parameters.separate(batch, like=like)[0])
+
+    rest = enumerate(map(own_copy, parameters.batches(data)))
     if inputs is not None:
         return inputs, rest
     for _, first in itertools.islice(rest, 1):

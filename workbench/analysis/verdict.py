@@ -169,7 +169,7 @@ def _pairs(found: Arrays, expected: Arrays, tested: Adapter) -> Arrays:
 
 
 def _by_values(values: list[np.ndarray], expected: Arrays, names: list[str], tested: Adapter) -> Arrays:
-    """Pair unnamed outputs with a dict's, whose order means nothing: in order, unless a swap brings both far nearer."""
+    """Pair unnamed outputs with a dict's, in order. If a swap would bring them far nearer, that is an open question."""
 
     def distance(x: np.ndarray, name: str) -> float:
         x = tested.fitted(x, expected[name])
@@ -179,7 +179,5 @@ def _by_values(values: list[np.ndarray], expected: Arrays, names: list[str], tes
     far = [name for name in names if len(names) > 1 and distance(pairs[name], name) > tolerances.MOST]
     for name, other in itertools.permutations(far, 2):
         if distance(pairs[other], name) < tolerances.LARGE < distance(pairs[name], name):
-            pairs[name], pairs[other] = pairs[other], pairs[name]
-            text = "its outputs are in another order than the reference's, and were matched by their values"
-            tested.notes.append(RunWarning("matched_by_value", text))
+            tested.open_question = f"its outputs have no names, and {other} is where {name} should be: name them"
     return pairs

@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench.backends import emulation
 from workbench.backends.emulation import Formats, Weight
+from workbench.backends.state import Tick
 from workbench.core import arrays
 from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.record import Row
@@ -16,7 +17,6 @@ from workbench.core.trace import Trace
 from workbench.core.work import Work
 
 Arrays = dict[str, np.ndarray]  # outputs, or taps in execution order
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by name
 Graph = Mapping[str, Sequence[str]]  # tap: the taps that its module reads
 ROOT = "(whole model)"
 INPUT = " (input)"  # after a module's name: the tap is what it was given
@@ -77,9 +77,26 @@ class Adapter:
         """Return its outputs where only their shapes mean anything, as on the mock."""
         return None
 
-    def following(self, reference: "Reference") -> "Adapter":
-        """Return the same port, with whatever state it has, on the inputs of `reference`."""
+    def at(self, tick: Tick) -> Self:
+        """Return the same model on the inputs of `tick`, in the state that the ticks before it leave."""
         raise NotImplementedError
+
+    @property
+    def has_state(self) -> bool:
+        """Tell whether any call so far has changed what it holds."""
+        return False
+
+    @property
+    def draws_noise(self) -> bool:
+        return False
+
+    def free_axes(self) -> list[dict[str, int]]:
+        """List the sizes that it declares free: for each, by an input's path, the axis that has it."""
+        return []
+
+    def outputs_in_eval_mode(self) -> Arrays | None:
+        """Return None, unless it is in train mode."""
+        return None
 
     @property
     def replays_eagerly(self) -> bool:
@@ -137,9 +154,11 @@ class Reference(Adapter):
     """An adapter that can also be the reference: it can go on from another's taps, and emulate formats."""
 
     runs_here = True
+    came_in_train_mode = False  # and runs in eval mode
     rounds_each_op = False  # in its emulations
     repeatable = False  # two calls were seen to give the same taps
-    args: tuple[Any, ...]
+    tick: Tick
+    args: tuple[Any, ...]  # of that tick, in the form that it takes
     kwargs: dict[str, Any]
 
     @functools.cached_property
@@ -192,26 +211,30 @@ class Reference(Adapter):
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self.args, self.kwargs
 
+    def require_weights_read(self) -> None:
+        """Refuse a call that only hands out what an earlier one computed."""
+
+    def unshare(self) -> None:
+        """Copy any weights that it still reads from the user's memory."""
+
     def weight_values(self) -> Arrays:
         return {}
 
     def named_inputs(self) -> dict[str, Any]:
         return {str(i): x for i, x in enumerate(self.args)} | self.kwargs
 
-    def on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Reference":
-        """Return the same model, on other inputs."""
-        raise NotImplementedError
+    def on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+        """Return the same model in the same state, on other inputs."""
+        return self.at(Tick((args, kwargs), self.tick.before))
 
-    def following(self, reference: "Reference") -> "Adapter":
-        return self.on(reference.args, reference.kwargs)
-
-    def _with_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+    def _with_inputs(self, tick: Tick, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
         """Return a shallow copy, which shares its notes and its emulations, and has forgotten its taps."""
         other = copy.copy(self)
         other._emulations = self._emulations
+        other.tick = tick
         other.args = args
         other.kwargs = kwargs
-        for name in ("tapped", "traced", "tensors", "flat"):
+        for name in ("tapped", "traced", "tensors", "flat", "work"):
             vars(other).pop(name, None)
         return other
 
@@ -227,7 +250,7 @@ class Reference(Adapter):
             self._emulations[key] = self.emulated(chosen, activations)
             self._emulations[key].fidelity = tested.fidelity
         emulated = self._emulations[key]
-        return self if emulated.numerics == "native" else emulated.on(self.args, self.kwargs)
+        return self if emulated.numerics == "native" else emulated.at(self.tick)
 
     @functools.cached_property
     def _emulations(self) -> dict[object, "Reference"]:
@@ -274,12 +297,3 @@ def root_taps(outputs: Arrays, like: Reference) -> Arrays:
     if outputs.keys() <= by_path.keys():
         return {by_path[name]: x for name, x in outputs.items()}
     return dict(zip(names, outputs.values(), strict=True)) if len(names) == len(outputs) else {}
-
-
-def arguments(inputs: Any) -> Arguments:
-    """Split inputs: a dict holds keyword arguments, a tuple or a list positional ones, and anything else is one."""
-    if inputs is None:
-        return (), {}
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}

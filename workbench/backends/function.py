@@ -4,26 +4,27 @@ import collections
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from workbench.backends import dumps, emulation, seeding
+from workbench.backends import crashes, dumps, emulation
 from workbench.backends.adapter import (
     ROOT,
     Adapter,
-    Arguments,
     Arrays,
     Origin,
     Reference,
-    arguments,
     named_outputs,
     output_name,
     root_taps,
 )
+from workbench.backends.inputs import Parameters, signature_of
+from workbench.backends.state import Tick
+from workbench.backends.stateful import Stateful
 from workbench.core import arrays, formats, objects
-from workbench.core.errors import RunWarning, WorkbenchError
+from workbench.core.errors import RunWarning, require
 from workbench.core.session import Session
 from workbench.core.trace import Trace
 from workbench.core.work import Work
@@ -38,31 +39,29 @@ class Conversions(NamedTuple):
     from_device: Callable[[Any], Any] | None = None
 
 
-class FunctionAdapter(Reference):
+class FunctionAdapter(Stateful):
     """`fn` takes the model's inputs. If it has a parameter `tap`, it names its taps by `x = tap(name, x)`."""
 
     def __init__(
         self,
         fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        tick: Tick,
         session: Session,
         names: Mapping[str, str] | None = None,
         conversions: Conversions | None = None,
     ) -> None:
-        super().__init__(f"the {session.framework} function", "float32")
-        self.fn = fn
+        super().__init__(f"the {session.framework} function", "float32", fn)
         self.to_device, self.from_device = conversions or Conversions()
-        self.args, self.kwargs = self._kept(args, kwargs)
         self.session = session
+        self.tick = tick
+        self.args, self.kwargs = tick.inputs
         self.names = names or {}
         self.has_values = session.device.mode != "mock"
-        self.shares_draws = session.framework == "torch"
-        self.tap_parameter = None
-        with contextlib.suppress(ValueError):  # a built-in function has no signature
-            self.tap_parameter = inspect.signature(fn).parameters.get("tap")
-        with self._running():
-            self.work = session.count(self, *self.placed())
+        self.tap_parameter = signature_of(fn).parameters.get("tap")
+        given, on_host = self.traced_inputs()
+        counted, inputs = objects.for_trace(self, given, on_host)
+        with self.running(watch_ops=False, watch_escapes=True):
+            self.work = session.count(counted, *inputs)
         self.formats = [name for name in self.work.flops_by_dtype or [self.work.dtype or ""] if name in formats.STORAGE]
         self.dtype = min(self.formats, key=lambda name: formats.STORAGE[name][0], default="float32")
 
@@ -80,55 +79,44 @@ class FunctionAdapter(Reference):
             return self.fn(*args, **kwargs, tap=tap or (lambda name, x: x))
         return self.fn(*args, **kwargs)
 
-    def _kept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        return (args, kwargs) if self.to_device else arrays.map_tensors(_on_host, (args, kwargs))
-
-    def placed(self) -> Arguments:
+    def traced_inputs(self) -> tuple[Any, frozenset[str]]:
         """Return the inputs in the port's own layout. The session uploads any that are not yet on the device."""
-        if self.to_device is None:
-            return self.args, self.kwargs
-        return arrays.map_tensors(_on_host, arguments(self.to_device(*self.args, **self.kwargs)))
+        inputs = (self.args, self.kwargs)
+        if self.to_device:
+            inputs = Parameters(self.fn).arguments(self.to_device(*self.args, **self.kwargs))
+        if self.session.framework != "torch":
+            return objects.map_named(lambda _, x: _on_host(x), tuple(inputs)), frozenset()
+        return tuple(inputs), require("workbench.backends.torch.copies", "torch").kept_on_host(tuple(inputs))
 
-    def _read(self, outputs: Any) -> Arrays:
-        return named_outputs(self.from_device(outputs) if self.from_device else outputs)
+    def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given, on_host = self.traced_inputs()
+        return objects.map_named(lambda path, x: arrays.copied(x) if path in on_host else self.session.upload(x), given)
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        try:
-            with self.session.float32_products(self.dtype):
-                yield
-        except WorkbenchError:
-            raise
-        except Exception as error:
-            raise WorkbenchError(f"{self.name} fails: {type(error).__name__}: {self.session.reason(error)}") from error
+    def read(self, result: Any) -> Arrays:
+        return named_outputs(self.from_device(result) if self.from_device else result)
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        return self.session.float32_products(self.dtype)
+
+    def failure(self, error: Exception) -> str:
+        return f"{self.name} fails{crashes.where(error, self.fn)}: {type(error).__name__}: {self.session.reason(error)}"
 
     def _run(self, tap: Tap | None = None) -> Arrays:
-        with self._running(), contextlib.ExitStack() as stack:
-            stack.enter_context(seeding.one_call())
+        with self.running(), contextlib.ExitStack() as stack:
             if tap and "jax" in sys.modules:  # under jit or scan, a tap would be given a tracer
                 stack.enter_context(sys.modules["jax"].disable_jit())
-            args, kwargs = objects.map_named(lambda _, x: self.session.upload(x), self.placed())
-            return self._read(self(args, kwargs, tap))
+            return self.read(self(*self.inputs(), tap))
 
-    def on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "FunctionAdapter":
-        return self._with_inputs(*self._kept(args, kwargs))
+    def at(self, tick: Tick) -> Self:
+        other = self._with_inputs(tick, *tick.inputs)
+        other.work = self.work
+        return other
 
     def count(self, tiled: bool = False) -> Work:
         return self.work.in_tf32() if self.dtype == "tf32" else self.work
 
-    def capture(self) -> Trace:
-        with self._running():
-            inputs = self.placed()
-            return self.session.capture(objects.held_open(self, inputs), *objects.opened(inputs))
-
     def outputs(self, trace: Trace | None = None) -> Arrays | None:
-        if not self.has_values:
-            return None
-        if trace is None:
-            return self._run()
-        with self._running():
-            trace.replay(*objects.opened(self.placed()))
-            return self._read(trace.outputs)
+        return super().outputs(trace) if self.has_values else None
 
     def _record(self, injected: Arrays, hooks: Callable[[Tap], Any] = contextlib.nullcontext) -> tuple[Arrays, Arrays]:
         """Return the taps and the outputs of a run. `hooks(tap)` is a context in which other code calls `tap`."""

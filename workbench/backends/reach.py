@@ -1,11 +1,12 @@
-"""What a module or a function holds: it names the weights, and lets a counter undo what a call stored."""
+"""What a module or a function holds: it names the weights, and shows where state may be."""
 
 import collections
 import contextlib
 import functools
+import queue
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from workbench.core.session import Session
 
@@ -15,20 +16,22 @@ SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 WRAPPERS = ("_modules", "_parameters", "_buffers", "_orig_mod", "_packed_params", "__wrapped__", "_fun")
 
 
-def walk(root: object) -> list[tuple[str, object]]:
-    """Every object that `root` leads to, once, under its shortest dotted path."""
+def walk(root: object, skip: Collection[str] = ()) -> list[tuple[str, object]]:
+    """Every object that `root` leads to, once, under its shortest dotted path. Members in `skip` are not followed."""
     found: dict[int, tuple[str, object]] = {}
-    queue = collections.deque([("", root)])
-    while queue:
-        path, thing = queue.popleft()
+    waiting = collections.deque([("", root)])
+    while waiting:
+        path, thing = waiting.popleft()
         if isinstance(thing, ATOMS) or id(thing) in found:
             continue
         found[id(thing)] = (path, thing)
         for name, member in _members(thing):
+            if name in skip:
+                continue
             if name in WRAPPERS or not name:
-                queue.appendleft((path, member))
+                waiting.appendleft((path, member))
             else:
-                queue.append((f"{path}.{name}".lstrip("."), member))
+                waiting.append((f"{path}.{name}".lstrip("."), member))
     return list(found.values())
 
 
@@ -45,7 +48,7 @@ def _members(thing: object) -> Iterator[tuple[str, object]]:
     elif isinstance(thing, types.FunctionType):
         yield from variables(thing)
     elif _is_script_module(thing):  # its attributes live in C++
-        yield from _script_attributes(thing).items()
+        yield from script_attributes(thing).items()
         yield from thing.named_children()  # type: ignore[attr-defined]
     elif _holds_models(thing) and isinstance(getattr(thing, "__dict__", None), dict):
         yield "", vars(thing)
@@ -54,7 +57,8 @@ def _members(thing: object) -> Iterator[tuple[str, object]]:
 def _holds_models(thing: object) -> bool:
     """Loggers, threads and the like do not, and lead to state that is not the model's."""
     package = str(type(thing).__module__).partition(".")[0]
-    return isinstance(thing, types.SimpleNamespace) or package not in {*sys.stdlib_module_names, "IPython", "ipykernel"}
+    is_foreign = package in sys.stdlib_module_names or package in ("IPython", "ipykernel")
+    return isinstance(thing, types.SimpleNamespace | queue.Queue) or not is_foreign
 
 
 def variables(function: types.FunctionType) -> Iterator[tuple[str, object]]:
@@ -76,52 +80,10 @@ def _is_script_module(thing: object) -> bool:
     return torch is not None and isinstance(thing, torch.jit.ScriptModule)
 
 
-def _script_attributes(module: object) -> dict[str, object]:
+def script_attributes(module: object) -> dict[str, object]:
     torch = sys.modules["torch"]
     attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
     return {name: value for name, value in attributes if not isinstance(value, torch.ScriptModule)}
-
-
-@contextlib.contextmanager
-def left_as_found(things: list[tuple[str, object]]) -> Iterator[None]:
-    """Afterwards, each container, closure and object of `things` holds what it held before."""
-    with contextlib.ExitStack() as undo:
-        for _, thing in things:
-            if isinstance(thing, dict):
-                undo.callback(_restore_dict, thing, list(dict.items(thing)))
-            elif isinstance(thing, list | set | collections.deque):
-                undo.callback(_restore_items, thing, list(thing))
-            elif isinstance(thing, types.FunctionType):
-                for cell in thing.__closure__ or ():
-                    with contextlib.suppress(ValueError):
-                        undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
-            elif _is_script_module(thing):
-                undo.callback(_restore_script, thing, _script_attributes(thing))
-        yield
-
-
-def _restore_dict(mapping: dict, items: list[tuple[object, object]]) -> None:
-    if [(id(key), id(value)) for key, value in dict.items(mapping)] != [(id(key), id(value)) for key, value in items]:
-        mapping.clear()
-        for key, value in items:
-            mapping[key] = value
-
-
-def _restore_items(container: list | set | collections.deque, items: list[object]) -> None:
-    if list(map(id, container)) == list(map(id, items)):
-        return
-    container.clear()
-    if isinstance(container, set):
-        container.update(items)
-    else:
-        container.extend(items)
-
-
-def _restore_script(module: object, attributes: dict[str, object]) -> None:
-    torch = sys.modules["torch"]
-    for name, value in attributes.items():
-        if not isinstance(value, torch.ScriptObject):
-            module._c.setattr(name, value)  # type: ignore[attr-defined]
 
 
 def title(fn: object) -> str:

@@ -60,6 +60,6 @@ def calibration_of(model: Any) -> Any:
     """Return the module that runs and calibrates a model of that framework."""
     if frameworks.is_onnx(model):
         return require("workbench.backends.onnx.calibrate", "onnxruntime")
-    if frameworks.is_module(model):
+    if frameworks.has_module(model):
         return require("workbench.backends.torch.calibrate", "torch")
-    raise WorkbenchError("the search needs a torch module or the path of an ONNX file, whose weights are in float32")
+    raise WorkbenchError("the search needs a torch module, a method of one, or an ONNX file, in float32")

@@ -1,16 +1,19 @@
-"""From the user's live objects to the adapters that a call runs: the reference, and the variant that is tested."""
+"""The one place where a call's argument becomes something that runs: the reference, and the variant that is tested."""
 
 import copy
 import dataclasses
 import os
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from workbench.backends import dumps, emulation, frameworks
-from workbench.backends.adapter import ROOT, Adapter, Arguments, Reference, arguments
+from workbench.backends import dumps, emulation, frameworks, state
+from workbench.backends.adapter import ROOT, Adapter, Reference
 from workbench.backends.function import Conversions, DumpAdapter, FunctionAdapter, with_dumps_inputs
+from workbench.backends.inputs import Parameters
 from workbench.backends.sessions import Sessions
+from workbench.backends.state import Tick
 from workbench.core import arrays, formats
 from workbench.core import fidelity as fidelities
 from workbench.core.errors import RunWarning, WorkbenchError, one_line, require
@@ -71,41 +74,75 @@ def to_run(
     if reference is None:
         tested = alone(model, inputs, sessions, options)
     else:
-        base = reference_of(reference, inputs, sessions)
-        tested = tested_against(base, None if model is reference else model, sessions, options)
+        base = reference_of(reference, inputs, sessions, stays=not sessions.is_chosen)
+        tested = tested_against(base, None if frameworks.same(reference, model) else model, sessions, options)
+        tested.notes += [note for note in base.notes if note.kind == "train_mode" and tested is not base]
+    if isinstance(tested, Reference) and not is_dump(model):
+        tested.require_weights_read()
     tested.notes += sessions.notes
     return tested, base
 
 
 def alone(model: Any, inputs: Any, sessions: Sessions, options: Options) -> Adapter:
     """Adapt a model that has no reference: in the options' format, or else in its own."""
+    model = frameworks.runnable(model)
     _require_function(model, options)
-    if frameworks.is_module(model) and not (options.dtype or options.policy):
-        return _torch().as_given(model, *arguments(inputs), sessions.beside("torch"))
+    if _runs_as_module(model, options.conversions) and not (options.dtype or options.policy):
+        own = _torch().as_given(model, Parameters(model).arguments(inputs), sessions.beside("torch"))
+        own.notes += _notes_on_mode(model)
+        return own
     given = reference_of(model, inputs, sessions, conversions=options.conversions)
-    adapter = in_format(given, options)
+    adapter = in_format(given, sessions, options)
     if adapter is not given:
         adapter.notes += given.notes
     return adapter
 
 
 def reference_of(
-    model: Any, inputs: Any, sessions: Sessions, borrow: bool = False, conversions: Conversions | None = None
+    model: Any, inputs: Any, sessions: Sessions, stays: bool = False, conversions: Conversions | None = None
 ) -> Reference:
-    """Adapt a model as the reference. A torch module is put in float32; with `borrow`, it may share its weights."""
+    """Adapt a model as the reference, in eval mode. A torch module is put in float32.
+
+    One that `stays` runs where its weights are, so that a fault of the port's device is not its own too.
+    """
+    model = frameworks.runnable(model)
     if frameworks.is_onnx(model):
         return _read_onnx(model, inputs, sessions)
-    if frameworks.is_module(model):
-        return _torch().reference(model, *arguments(inputs), sessions.beside("torch"), borrow)
     require_callable(model, "model")
-    own = frameworks.of(model, inputs) or sessions.framework
-    reference = _function(model, arguments(inputs), sessions.beside(own), None, conversions)
-    reference.name = reference.dtype
+    framework = frameworks.of(model, inputs) or sessions.framework
+    home = frameworks.device_of(model, inputs, "torch") if stays and framework == "torch" else None
+    session = sessions.beside(framework, home)
+    arguments = Parameters(model).arguments(inputs)
+    notes = _notes_on_mode(model)
+    came_in_train_mode = bool(_in_train_mode(model))
+    if _runs_as_module(model, conversions):
+        reference = _torch().reference(model, arguments, session)
+    else:
+        reference = _function(model, Tick(arguments), sessions, session, to_eval=True, conversions=conversions)
+        reference.name = reference.dtype
+    reference.came_in_train_mode = came_in_train_mode
+    reference.notes += notes
     return reference
+
+
+def _in_train_mode(model: Any) -> list[Any]:
+    return _torch().in_train_mode(model) if "torch" in sys.modules else []
+
+
+def _notes_on_mode(model: Any) -> list[RunWarning]:
+    if not any(_torch().modes.depends_on_mode(module) for module in _in_train_mode(model)):
+        return []
+    return [RunWarning("train_mode", f"{frameworks.title(model)} came in train mode, and ran in eval mode")]
+
+
+def _runs_as_module(model: Any, conversions: Conversions | None) -> bool:
+    """A method with layouts of its own runs as a function."""
+    return frameworks.is_module(model) or (frameworks.has_module(model) and not any(conversions or ()))
 
 
 def tested_against(reference: Reference, port: Any, sessions: Sessions, options: Options) -> Adapter:
     """Adapt a port, which runs on the reference's inputs. With no port, the reference is put in the options' format."""
+    port = frameworks.runnable(port)
     _require_function(port, options)
     tested = _adapted(reference, port, sessions, options)
     if options.fidelity:
@@ -118,24 +155,24 @@ def tested_against(reference: Reference, port: Any, sessions: Sessions, options:
 
 def _adapted(reference: Reference, port: Any, sessions: Sessions, options: Options) -> Adapter:
     if port is None:
-        return in_format(reference, options)
+        return in_format(reference, sessions, options)
     if is_dump(port):
         return with_dump(reference, port, options)[1]
     if frameworks.is_onnx(port):
         graph = _onnx().read(Path(port).expanduser(), reference.named_inputs(), sessions.main)
-        graph.bind_by_values(reference)
+        graph.name_inputs = lambda inputs: reference.on(*inputs).named_inputs()
+        graph.question_other_orders(reference)
         graph.names = options.tap_names or {}
         graph.name = f"port in {graph.dtype}"
         if options.policy and graph.dtype != "float32":
             return _judged_by_policy(graph, reference, options)
         return _emulated(graph, options, "port in ")
-    if frameworks.is_module(port):
+    if _runs_as_module(port, options.conversions):
         return _torch_port(reference, port, sessions, options)
 
     require_callable(port, "port")
-    function = _function(
-        port, (reference.args, reference.kwargs), sessions.main, options.tap_names, options.conversions
-    )
+    to_eval = reference.came_in_train_mode
+    function = _function(port, reference.tick, sessions, sessions.main, to_eval, options.tap_names, options.conversions)
     if _runs_as_tf32(function, options):
         function.dtype = "tf32"
     elif options.dtype:
@@ -161,10 +198,10 @@ def inputs_in(dump: Any) -> Any:
     return None if found is None else require("torch", "torch").tensor(dumps.numbers("input", found))
 
 
-def in_format(model: Reference, options: Options) -> Adapter:
+def in_format(model: Reference, sessions: Sessions, options: Options) -> Adapter:
     """Put a float32 model in the options' format: natively where the device has it, and otherwise emulated."""
     if _is_torch(model) and not options.policy:
-        return _torch().in_dtype(model, options.dtype or "float32", "", options.emulate)
+        return _torch().in_dtype(model, options.dtype or "float32", sessions.beside("torch"), options.emulate)
     return _emulated(model, options, "")
 
 
@@ -175,8 +212,8 @@ def _torch_port(reference: Any, module: Any, sessions: Sessions, options: Option
         return _judged_by_policy(own, reference, options)
     if options.policy:
         return _emulated(port.cast("port in float32", "float32", port.session.torch_device), options, "port in ")
-    if own is None or (options.dtype and not own.is_quantised):
-        return _torch().in_dtype(port, options.dtype or "float32", "port in ", options.emulate)
+    if own is None or (options.dtype not in (None, own.dtype) and not own.is_quantised):
+        return _torch().in_dtype(port, options.dtype or "float32", sessions.main, options.emulate)
     if options.dtype not in (None, own.dtype):
         text = f"the port is quantised to {own.dtype}, so it was not cast to {options.dtype}"
         own.notes.append(RunWarning("cast", text))
@@ -233,16 +270,26 @@ def _read_onnx(path: Any, inputs: Any, sessions: Sessions) -> Reference:
     inputs = SeededInputs() if inputs is None else inputs
     if isinstance(inputs, SeededInputs):
         return _onnx().read(path, None, session, inputs.sizes, inputs.seed)
-    args, kwargs = arguments(inputs)
+    args, kwargs = Parameters(path).arguments(inputs)
     return _onnx().read(path, {str(i): x for i, x in enumerate(args)} | kwargs, session)
 
 
 def _function(
-    fn: Any, inputs: Arguments, session: Session, names: Mapping[str, str] | None, conversions: Conversions | None
+    fn: Any,
+    tick: Tick,
+    sessions: Sessions,
+    session: Session,
+    to_eval: bool,
+    names: Mapping[str, str] | None = None,
+    conversions: Conversions | None = None,
 ) -> FunctionAdapter:
+    """A function may hold pointers, graphs and devices, so it is not copied. What it holds is put back instead."""
+    sessions.until_the_end(state.left_as_found(state.held_by(fn)))
+    for module in _in_train_mode(fn) if to_eval else ():
+        _torch().modes.to_eval(module)
     is_ttnn = session.framework == "ttnn"
     adapter = require("workbench.backends.ttnn.adapter", "ttnn").TtnnAdapter if is_ttnn else FunctionAdapter
-    return adapter(fn, *inputs, session, names, conversions)
+    return adapter(fn, tick, session, names, conversions)
 
 
 def _require_function(port: Any, options: Options) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 
 def is_tensor(x: object) -> bool:
-    if isinstance(x, type) or not hasattr(x, "dtype"):
+    if isinstance(x, type | dict) or not hasattr(x, "dtype"):
         return False
     return hasattr(x, "is_nested") or hasattr(x, "shape")  # a nested one raises for its shape
 
@@ -29,6 +29,13 @@ def to_numpy(x: Any) -> np.ndarray:
         x = sys.modules["jax"].random.key_data(x)
     array = np.asarray(x.numpy() if type(x).__name__ == "OrtValue" else x)
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
+
+
+def copied(x: Any) -> Any:
+    """Copy a tensor that its owner may write to again, as a loader does. Other frameworks' cannot be written to."""
+    if isinstance(x, np.ndarray):
+        return x.copy()
+    return x.detach().clone() if hasattr(x, "detach") else x
 
 
 def _from_torch(x: Any) -> np.ndarray:

@@ -4,7 +4,7 @@ A call may change such an object. It is therefore held open, and each call gets 
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from workbench.core import arrays
@@ -16,6 +16,15 @@ MOST_DEPTH = 4  # objects within objects
 class Opened:
     kind: type
     attributes: dict[str, Any]
+
+
+class Fixed:
+    """A tensor that a trace leaves where it is, as a constant, such as lengths that must stay on the host."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
 
 
 def opened(tree: Any, depth: int = 0) -> Any:
@@ -32,16 +41,14 @@ def opened(tree: Any, depth: int = 0) -> Any:
 
 def closed(tree: Any) -> Any:
     """Undo `opened`, with new objects and containers."""
+    if isinstance(tree, Fixed):
+        return tree.tensor
     if isinstance(tree, Opened):
         made = tree.kind.__new__(tree.kind)  # type: ignore[call-overload]
         vars(made).update(closed(tree.attributes))
         return made
     members = arrays.children(tree)
     return tree if members is None else arrays.rebuilt(tree, {key: closed(x) for key, x in members.items()})
-
-
-def holds_any(tree: Any) -> bool:
-    return len(arrays.tensors(opened(tree))) > len(arrays.tensors(tree))
 
 
 def map_named(fn: Callable[[str, Any], Any], tree: Any) -> Any:
@@ -56,8 +63,20 @@ def named(tree: Any) -> dict[str, Any]:
     return {path: leaf for path, leaf in arrays.leaves(opened(tree)).items() if arrays.is_tensor(leaf)}
 
 
-def held_open(fn: Callable[[Any, Any], Any], inputs: Any) -> Callable[[Any, Any], Any]:
-    """Return `fn(args, kwargs)` as a function of opened inputs, which a trace can hold and restore."""
-    if not holds_any(inputs):
-        return fn
-    return lambda args, kwargs: fn(*closed((args, kwargs)))
+def for_trace(
+    fn: Callable[[Any, Any], Any], inputs: Any, fixed: Collection[str] = ()
+) -> tuple[Callable[[Any, Any], Any], Any]:
+    """Return `fn(args, kwargs)` and its inputs, in a form that a trace can hold and restore.
+
+    The tensors at the paths in `fixed` are hidden from the trace.
+    """
+    paths = iter(named(inputs))
+    held = arrays.map_tensors(lambda x: Fixed(x) if next(paths) in fixed else x, opened(inputs))
+    if not fixed and len(arrays.tensors(held)) == len(arrays.tensors(inputs)):
+        return fn, inputs
+
+    def closing(args: Any, kwargs: Any) -> Any:
+        return fn(*closed((args, kwargs)))
+
+    closing.__wrapped__ = fn  # type: ignore[attr-defined]
+    return closing, held

@@ -23,6 +23,14 @@ def in_hand(device: str = "auto") -> str:
     return USUAL
 
 
+def gpu_in_hand(device: str) -> roofline.Card:
+    """Return the data sheet of that GPU. A plan for another maker's card would be of no use on it."""
+    name = hardware.resolve(device, ["cuda"]).name
+    if (card := roofline.card_of(name)) is None:
+        raise WorkbenchError(f"there is no data sheet for {name}: give target, or add one to params/devices/")
+    return card
+
+
 def card_or_cpu(name: str) -> roofline.Card | None:
     """Return the card of that name, or None for "cpu", unless the project has a data sheet for it."""
     return None if name.lower() == CPU and CPU not in roofline.cards() else roofline.card(name)

@@ -176,6 +176,8 @@ def time_replays(
     cache_bytes = None if cold else session.device.facts.get("cache_bytes")
     warnings += floor_warnings(samples, floor_ms, working_set_bytes, cache_bytes)
     trace.ballast = None
+    if trace.reset_state:
+        trace.reset_state()
     return Timing(
         samples_ms=samples,
         device_samples_ms=device_samples,

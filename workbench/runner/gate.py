@@ -13,6 +13,7 @@ import random
 import statistics
 import sys
 import time
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -143,19 +144,53 @@ def _move_to(core: int) -> None:
         os.sched_setaffinity(0, allowed)
 
 
-def _load(spec: str, device: str, dtype: str | None) -> Callable[[Row], Row]:
-    """Capture a model in its worker. Its own folder comes first, so that it imports its own version of its package."""
+def _trees(before: str, after: str) -> tuple[Path, Path] | None:
+    """Return the roots of two checkouts: each factory's folder, less the folders that the two paths end in alike."""
+    files = [spec.rpartition(":")[0] for spec in (before, after)]
+    if not all(file.endswith(".py") for file in files):
+        return None
+    old, new = (Path(file).expanduser().resolve().parent for file in files)
+    if old == new:
+        return None
+    while old.name == new.name:
+        old, new = old.parent, new.parent
+    return old, new
+
+
+def _put_first(file: Path, tree: Path) -> None:
+    """Let imports find the file's folder, and those above it in its tree, before any installed package."""
+    folders = [folder for folder in file.parents if folder.is_relative_to(tree)]
+    sys.path[:0] = [os.fspath(path) for folder in folders for path in (folder, folder / "src") if path.is_dir()]
+
+
+def _refuse_other_tree(spec: str, own: Path, other: Path, imported_before: set[str]) -> None:
+    for name in sorted(sys.modules.keys() - imported_before):
+        file = vars(sys.modules[name]).get("__file__") if isinstance(sys.modules[name], types.ModuleType) else None
+        path = Path(file) if isinstance(file, str) and os.path.isabs(file) else None
+        if path is None or "site-packages" in path.parts or name.partition(".")[0] == "workbench":
+            continue
+        homes = [tree for tree in (own, other) if path.resolve().is_relative_to(tree)]
+        if homes and max(homes, key=lambda tree: len(tree.parts)) == other:
+            raise WorkbenchError(f"{spec} imports {name} from the other version, at {path}: put its own under {own}")
+
+
+def _load(spec: str, device: str, dtype: str | None, trees: tuple[Path, Path] | None) -> Callable[[Row], Row]:
+    """Capture a model in its worker. `trees` are its own checkout, which it must import from, and the other's."""
     model, inputs = spec, None
+    imported_before = set(sys.modules)
     if not frameworks.is_onnx(spec):
-        if (file := spec.rpartition(":")[0]).endswith(".py"):
-            sys.path.insert(0, os.fspath(Path(file).expanduser().resolve().parent))
+        if (name := spec.rpartition(":")[0]).endswith(".py"):
+            file = Path(name).expanduser().resolve()
+            _put_first(file, trees[0] if trees else file.parent)
         model, args, kwargs = factories.call_model(spec, {}, {})
         inputs = kwargs or args
     sessions = Sessions.of(model, inputs, device, None, None)
-    adapter = variants.alone(model, inputs, sessions, variants.Options.parse(dtype, None))
+    adapter, _ = variants.to_run(model, inputs, sessions, variants.Options.parse(dtype, None))
     trace = adapter.capture()
     if trace is None:
         raise WorkbenchError(f"{spec} has no time in {dtype}, which is emulated on {sessions.main.device.name}")
+    if trees:
+        _refuse_other_tree(spec, *trees, imported_before)
     return turns_of(trace)
 
 
@@ -164,7 +199,9 @@ def gate_models(before: str, after: str, device: str, dtype: str | None, **limit
     found = hardware.resolve(device, ("cuda", "cpu"))  # Tenstorrent's driver gives a card to one process
     held = lock.acquire(found.lock_key)
     try:
-        old, new = (functools.partial(_load, spec, found.spec, dtype) for spec in (before, after))
+        trees = _trees(before, after)
+        old = functools.partial(_load, before, found.spec, dtype, trees)
+        new = functools.partial(_load, after, found.spec, dtype, trees and (trees[1], trees[0]))
         return gate(old, new, **limits)
     finally:
         del held

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from workbench.backends import reach
+from workbench.backends import reach, state
 from workbench.backends.reads import Reads, Traffic, View
 from workbench.core import arrays, formats
 from workbench.core.errors import WorkbenchError, one_line
@@ -75,7 +75,7 @@ def count_on(session: Session, fn: Callable[..., Any], inputs: Sequence[Any]) ->
 
     held = reach.walk(fn)
     try:
-        with reach.left_as_found(held):
+        with state.left_as_found(thing for _, thing in held):
             traced = jax.make_jaxpr(on_tensors)(*given)
     except (TypeError, IndexError) as error:  # JAX's tracer errors are of these two kinds
         raise WorkbenchError(

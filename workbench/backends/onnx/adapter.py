@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from onnx import helper, numpy_helper
@@ -13,12 +13,14 @@ from workbench.backends import dumps, emulation, matching
 from workbench.backends.adapter import ROOT, Arrays, Graph, Origin, Reference, output_name, root_taps
 from workbench.backends.emulation import COARSE_INT8, Formats, Weight
 from workbench.backends.onnx import binding, graphs, loading, taps, unrolling
+from workbench.backends.state import Tick
 from workbench.core import arrays, wording
 from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.trace import Trace
 from workbench.core.work import Work
 
 FREE_SIZE = 16  # of a free axis other than the first, unless it is swept
+NAME_THEM = "export it with input_names that are the model's own"
 
 
 class OnnxAdapter(Reference):
@@ -41,6 +43,7 @@ class OnnxAdapter(Reference):
             raise WorkbenchError(f"{source} takes {names}, and the inputs are {wording.some(given, 10)}")
         self.args = self._bound(given, self.bindings[0])
         self.kwargs = {}
+        self.tick = Tick((self.args, {}))
 
     def _bound(self, given: Mapping[str, Any], chosen: binding.Binding) -> tuple[np.ndarray, ...]:
         values = binding.tensors(given)
@@ -52,33 +55,47 @@ class OnnxAdapter(Reference):
     def feeds(self) -> Arrays:
         return dict(zip((x.name for x in graphs.inputs(self.model)), self.args, strict=True))
 
-    def bind_by_values(self, reference: Reference) -> None:
-        """Where names and shapes allow several bindings, take another than the inputs' order only if it is right."""
+    def question_other_orders(self, reference: Reference) -> None:
+        """Where the inputs' order is wrong and another is right, only the user knows whether that is a fault."""
         if len(self.bindings) == 1:
             return
         expected = list((reference.outputs() or {}).values())
         self.loaded  # noqa: B018  # once, for all the copies below
         near = matching.SAME.get(self.dtype, matching.ROUGHLY_SAME)
-        first = None
-        for i, chosen in enumerate(self.bindings[: binding.MOST]):
-            args = self._bound(self.given, chosen)
-            distance = _distance(self._with_inputs(args, {}), expected)
-            first = distance if first is None else first
-            if distance <= near and (i == 0 or 3 * distance < first):
-                self.bindings = [chosen]
-                self.args = args
-                if i:
-                    text = ", ".join(f"{name} to {output_name(path)}" for name, path in chosen.items())
-                    self.notes.append(RunWarning("matched_by_value", f"its inputs were bound by values: {text}"))
+        first = _distance(self, expected)
+        if first <= near:
+            return
+        for chosen in self.bindings[1 : binding.MOST]:
+            distance = _distance(self._with_inputs(self.tick, self._bound(self.given, chosen), {}), expected)
+            if distance <= near and 3 * distance < first:
+                order = ", ".join(f"{output_name(path)} as {name}" for name, path in chosen.items())
+                self.open_question = f"it is right only with its inputs in another order ({order}): {NAME_THEM}"
                 return
         if len(self.bindings) > binding.MOST:
-            self.open_question = "its inputs could only be bound by their order: name them as the model's are named"
+            self.open_question = f"its inputs could only be bound by their order: {NAME_THEM}"
 
-    def following(self, reference: Reference) -> "OnnxAdapter":
-        given = reference.named_inputs()
-        if isinstance(reference, OnnxAdapter) and given.keys() == self.feeds.keys():
-            return self.on((), given)
-        return self.on(self._bound(given, self.bindings[0]), {})
+    def at(self, tick: Tick) -> Self:
+        given = self.name_inputs(tick.inputs)
+        chosen = self.bindings[0]
+        if not set(chosen.values()) <= binding.tensors(given).keys():
+            chosen = next(iter(binding.candidates(self.model, given)), chosen)
+        args = self._bound(given, chosen)
+        other = self._with_inputs(Tick((args, {}), tick.before), args, {})
+        other.given = given
+        return other
+
+    def name_inputs(self, inputs: Any) -> Mapping[str, Any]:
+        """Name a call's inputs. A port goes by its reference's names for them."""
+        args, kwargs = inputs
+        return dict(zip(self.feeds, args, strict=False)) | kwargs
+
+    def free_axes(self) -> list[dict[str, int]]:
+        by_name: dict[str, dict[str, int]] = {}
+        for x in graphs.inputs(self.model):
+            for axis, dim in enumerate(x.type.tensor_type.shape.dim):
+                if dim.dim_value <= 0:
+                    by_name.setdefault(dim.dim_param or f"axis {axis}", {})[self.bindings[0][x.name]] = axis
+        return list(by_name.values())
 
     @property
     def replays_eagerly(self) -> bool:
@@ -87,6 +104,17 @@ class OnnxAdapter(Reference):
     @functools.cached_property
     def loaded(self) -> Any:
         return self._load(self.source or self.model.SerializeToString())
+
+    @functools.cached_property
+    def _for_values(self) -> Any:
+        """The graph that gives its values. On a CPU, onnxruntime would widen an fp16 graph, and hide an overflow."""
+        if self._is_widened:
+            return self._load(graphs.kept_in_fp16(self.model).SerializeToString())
+        return self.loaded
+
+    @property
+    def _is_widened(self) -> bool:
+        return self.dtype == "fp16" and self.numerics == "native" and self.session.device.kind == "cpu"
 
     def _load(self, graph: Path | bytes) -> Any:
         with self.session.float32_products(self.dtype if self.numerics == "native" else "float32"):
@@ -102,13 +130,14 @@ class OnnxAdapter(Reference):
         return self.session.capture(self.loaded, *self.args)
 
     def outputs(self, trace: Trace | None = None) -> Arrays:
-        result = trace.replay(*self.args) if trace else self.loaded(*self.args)
+        result = trace.replay(*self.args) if trace else self._for_values(*self.args)
         values = result if len(self.model.graph.output) > 1 else [result]
         named = zip(self.model.graph.output, values, strict=True)
         return {y.name: np.array(x) for y, x in named if arrays.is_tensor(x) and 0 not in x.shape}
 
     def _values(self, model: Any, names: list[str], injected: Arrays | None = None) -> dict[str, Any]:
         injected = injected or {}
+        model = graphs.kept_in_fp16(model) if self._is_widened else model
         values = self._load(graphs.exposed(model, names, injected))(self.feeds | injected)
         return dict(zip(names, values if len(names) > 1 else [values], strict=True))
 
@@ -205,15 +234,6 @@ class OnnxAdapter(Reference):
     def named_inputs(self) -> dict[str, Any]:
         return dict(self.feeds)
 
-    def on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "OnnxAdapter":
-        given = {str(i): x for i, x in enumerate(args)} | kwargs
-        declared = graphs.inputs(self.model)
-        in_order = [{x.name: f"[{str(i)!r}]" for i, x in enumerate(declared)}]
-        found = in_order if len(args) == len(declared) else binding.candidates(self.model, given)
-        if not found:
-            raise WorkbenchError(f"{self.source} takes {', '.join(self.feeds)}, and the inputs are {', '.join(given)}")
-        return self._with_inputs(self._bound(given, found[0]), {})
-
     def emulated(self, chosen: Formats, activations: str = "bf16") -> "OnnxAdapter":
         return Emulated(self, chosen, activations)
 
@@ -232,6 +252,7 @@ class Emulated(OnnxAdapter):
         super().__init__(graphs.emulate(exact.model, chosen, activations), None, exact.feeds, exact.session)
         self.names = exact.names
         self.bindings = exact.bindings
+        self.name_inputs = exact.name_inputs  # type: ignore[method-assign]
         self.exact = exact
         self.chosen = chosen
         self.activations = activations

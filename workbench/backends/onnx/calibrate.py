@@ -3,14 +3,13 @@
 import collections
 import math
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from workbench.backends.adapter import Arrays
-from workbench.backends.onnx import graphs, loading
+from workbench.backends.onnx import graphs
 from workbench.backends.onnx.adapter import OnnxAdapter
 from workbench.backends.runtimes import Use
 from workbench.core import arrays
@@ -24,10 +23,6 @@ class Reader(NamedTuple):
     node: Any
     kind: str  # as a `Use` has it
     outputs_first: bool = True  # of the matrix as it is stored
-
-
-def takes(path: Any, count: int) -> bool:
-    return count <= len(graphs.inputs(loading.read_header(Path(path).expanduser())[0]))
 
 
 def placed(graph: OnnxAdapter, inputs: Inputs) -> Inputs:

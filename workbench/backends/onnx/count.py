@@ -14,7 +14,7 @@ import onnx
 import onnx.inliner
 import onnxruntime as ort
 
-from workbench.backends import reach
+from workbench.backends import reach, state
 from workbench.backends.onnx import loading, rules
 from workbench.backends.onnx import probe as ort_probe
 from workbench.backends.onnx.batch import graphs
@@ -81,7 +81,7 @@ def _count_function(fn: Callable[..., Any], inputs: Sequence[Any]) -> Work:
         calls.append((source, {name: np.array(arrays.to_numpy(x)) for name, x in input_feed.items()}))
         return run(runtime, output_names, input_feed, run_options)
 
-    with mock.patch.object(ort.InferenceSession, "run", noting), reach.left_as_found(reach.walk(fn)):
+    with mock.patch.object(ort.InferenceSession, "run", noting), state.left_as_found(state.held_by(fn)):
         outputs = fn(*inputs)
     counter = _Counter()
     probes = {}

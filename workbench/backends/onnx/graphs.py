@@ -57,6 +57,30 @@ def exposed(model: Any, names: Iterable[str], injected: Mapping[str, np.ndarray]
     return model.SerializeToString()
 
 
+def kept_in_fp16(model: Any) -> Any:
+    """Return a copy in which each fp16 result is really stored so before it is read.
+
+    For want of fp16 kernels, onnxruntime's CPU provider passes float32 from node to node. It does have one for Expand,
+    and leaves two in a row alone.
+    """
+    typed = onnx.shape_inference.infer_shapes(model).graph
+    halves = {x.name for x in (*typed.value_info, *typed.output) if x.type.tensor_type.elem_type == TensorProto.FLOAT16}
+    model = copy.deepcopy(model)
+    no_axes = numpy_helper.from_array(np.zeros(0, np.int64), "no axes")
+    model.graph.initializer.append(no_axes)
+    nodes = []
+    for node in copy.deepcopy(list(model.graph.node)):
+        nodes.append(node)
+        for i, name in enumerate(node.output):
+            if name in halves and node.op_type != "Constant":
+                node.output[i] = f"{name} wide"
+                nodes.append(helper.make_node("Expand", [f"{name} wide", no_axes.name], [f"{name} stored"]))
+                nodes.append(helper.make_node("Expand", [f"{name} stored", no_axes.name], [name]))
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model
+
+
 def stored_format(model: Any) -> str:
     ops = {node.op_type for node in model.graph.node}
     types = {tensor.data_type for tensor in model.graph.initializer if len(tensor.dims) > 1}

@@ -5,147 +5,130 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from workbench.backends import counting, dumps, emulation, matching, seeding
+from workbench.backends import counting, crashes, dumps, emulation, frameworks, matching, reach, seeding
 from workbench.backends.adapter import ROOT, Adapter, Arrays, Graph, Origin, Reference, named_outputs, root_taps
 from workbench.backends.emulation import COARSE_INT8, Formats, Weight
+from workbench.backends.inputs import signature_of
+from workbench.backends.state import Tick
+from workbench.backends.stateful import Stateful
 from workbench.backends.torch import (
-    borrowing,
     copies,
     differences,
     emulate,
     exported,
     lookalikes,
+    modes,
     op_rounding,
     wide_inputs,
 )
 from workbench.backends.torch import taps as hooks
 from workbench.backends.torch.emulate import HALVES
+from workbench.backends.torch.float32 import float32_precision
 from workbench.backends.torch.ops import DTYPES
-from workbench.backends.torch.session import float32_precision
 from workbench.backends.torch.taps import Recorder, plain_name
 from workbench.core import arrays, objects, wording
 from workbench.core.errors import RunWarning, WorkbenchError, one_line
-from workbench.core.host import progress
-from workbench.core.session import Session
-from workbench.core.trace import Trace
+from workbench.core.host import hardware, progress
 from workbench.core.work import Work
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class TorchAdapter(Reference):
-    """A module and its example inputs, in one format on one device."""
+class TorchAdapter(Stateful):
+    """A module, or a method of one, with its inputs, in one format on one device."""
 
     name: str
     dtype: str
-    module: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    session: Session | None = None
+    fn: Any  # what is called: `module`, or one of its methods
+    tick: Tick
+    session: Any = None
     port: "TorchAdapter | None" = None  # the user's port as it was given, if this is a version of one
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its modules' names: the reference's
 
-    input_type: torch.dtype | None = None  # to which `on` puts float inputs; with None they stay as they are
+    input_type: torch.dtype | None = None  # in which it gets float inputs; with None they stay as they are
     wide: frozenset[str] = frozenset()  # the paths of the inputs that stay in float32 all the same
-    source: "TorchAdapter | None" = None  # the reference, if this is a port of one
+    on_host: frozenset[str] = frozenset()  # and of those that stay on the host
+    source: Reference | None = None  # the reference, if this is a port of one
+    is_put_in_eval_mode: bool = False  # its copies are, since the reference came in train mode
     had_doubles: bool = False  # the module was given with float64 weights
-    borrowed: frozenset[int] = frozenset()  # the addresses of the weights that it shares with another module
 
     rounds_each_op = True
-    shares_draws = True
 
     def __post_init__(self) -> None:
-        super().__init__(self.name, self.dtype)
-        self.tried: tuple[Any] | None = None
+        super().__init__(self.name, self.dtype, self.fn)
+        self.module: nn.Module = frameworks.module_of(self.fn)
+        self.args, self.kwargs = self._placed(self.tick.inputs)
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        return self.fn(*args, **kwargs)
 
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return new copies, since a call may write to them."""
         return copy.deepcopy((self.args, self.kwargs))
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        try:
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(torch.no_grad())
-                stack.enter_context(float32_precision(self.dtype if self.numerics == "native" else "float32"))
-                if self.borrowed or seeding.is_repeating():  # which watch each op
-                    stack.enter_context(hooks.uncompiled())
-                stack.enter_context(seeding.one_call())
-                if self.borrowed:
-                    stack.enter_context(borrowing.guarded(self.module, self.borrowed))
-                yield
-        except WorkbenchError:
-            raise
-        except Exception as error:
-            raise WorkbenchError(f"the model fails in {self.name}: {one_line(error)}") from error
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        return float32_precision(self.dtype if self.numerics == "native" else "float32")
 
-    def on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "TorchAdapter":
+    def failure(self, error: Exception) -> str:
+        subject = f"the {self.name}" if self.port else f"the model in {self.name}"
+        return f"{subject} fails{crashes.where(error, self.module)}: {one_line(error)}"
+
+    def at(self, tick: Tick) -> Self:
+        return self._with_inputs(tick, *self._placed(tick.inputs))
+
+    def _placed(self, inputs: Any) -> Any:
+        """Return copies of the inputs on its device, in the types that this version of the module takes."""
         if self.input_type is None:
-            return self._with_inputs(args, kwargs)
-        return self._with_inputs(*self._placed((args, kwargs), self.device))
-
-    def _with_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
-        other = super()._with_inputs(args, kwargs)
-        other.tried = None
-        return other
-
-    def _placed(self, inputs: Any, device: Any) -> Any:
-        """Return copies of the inputs on `device`, in the types that this version of the module takes."""
+            return inputs
+        on_host = self.on_host | copies.kept_on_host(inputs)
 
         def place(path: str, x: Any) -> Any:
-            if not torch.is_tensor(x):
+            if not torch.is_tensor(x) and isinstance(self.source, TorchAdapter | None):
                 return x
-            x = x.detach().to(device, copy=True)
+            x = x.detach() if torch.is_tensor(x) else torch.tensor(arrays.to_numpy(x))
+            x = x.to("cpu" if path in on_host else self.device, copy=True)
             # Doubles are times or map coordinates, which the model narrows.
             stays = path in self.wide or (x.dtype == torch.float64 and not self.had_doubles)
             return x if stays else copies.converted(x, self.input_type or x.dtype)
 
         return objects.map_named(place, inputs)
 
-    def port_of(self, module: nn.Module, names: Mapping[str, str] | None = None) -> "TorchAdapter":
-        """The user's changed module as it was given, on the reference's inputs. `cast` gives a version that can run."""
-        names = hooks.unwrapping(module, self.module) | dict(names or {})
-        port = TorchAdapter("port", "float32", module, self.args, self.kwargs, self.session, names=names)
-        port = port.initialised()
-        port.port = port
-        port.source = self
-        return port
-
-    def cast(self, name: str, dtype: str, device: Any, borrow: bool = False) -> "TorchAdapter":
-        """Return a copy on `device`, with its parameters and inputs in `dtype`.
-
-        With `borrow`, large weights that need no change are shared, and each call is watched for writes to them.
-        """
+    def cast(self, name: str, dtype: str, device: Any) -> "TorchAdapter":
+        """Return a copy on `device`, with its parameters and inputs in `dtype`."""
         if self.is_quantised:
             return self.in_own_format(device, "") or self
-        own = self._moved(name, dtype, device, DTYPES[dtype])
-        if not borrow:
-            borrowing.repay(own.module, {borrowing.address(x) for x in self._of_type(DTYPES[dtype])})
-
-        copies.cast_weights(own.module, DTYPES[dtype])
-        own.borrowed &= {borrowing.address(x) for x in own.module.parameters()}
+        own = self._moved(name, dtype, device, DTYPES[dtype], DTYPES[dtype])
         if rounded := copies.cast_tables(own.module, DTYPES[dtype], lambda _: own.try_out()):
             text = f"the model cannot run in {dtype} with {wording.some(rounded)} kept wider, so that was rounded too"
             own.notes.append(RunWarning("cast", text))
-            own.tried = None
         self._keep_wide(own, device)
-        return own
+        return own._with_lengths_on_host()
+
+    def _with_lengths_on_host(self) -> "TorchAdapter":
+        """Keep integer vectors on the host, if all inputs came from there and the module cannot take them moved."""
+        given = {path: x for path, x in objects.named(self.tick.inputs).items() if torch.is_tensor(x)}
+        vectors = frozenset(path for path, x in given.items() if x.ndim < 2 and not x.is_floating_point())
+        if self.device.type != "cuda" or not vectors or any(x.is_cuda for x in given.values()):
+            return self
+        try:
+            self.try_out()
+        except WorkbenchError:
+            self.on_host = vectors
+            self.args, self.kwargs = self._placed(self.tick.inputs)
+        return self
 
     def _trial(self, inputs: Any) -> Any:
-        with self.running(), hooks.uncompiled():
+        with self.running():
             return self(*copy.deepcopy(inputs))
 
-    def _of_type(self, dtype: torch.dtype) -> list[nn.Parameter]:
-        return [x for x in borrowing.lendable(self.module) if x.dtype == dtype or not x.is_floating_point()]
+    def try_out(self) -> None:
+        """Call it once, uncompiled."""
+        self._trial((self.args, self.kwargs))
 
     @functools.cached_property
     def _wide_inputs(self) -> list[frozenset[str]]:
@@ -154,7 +137,7 @@ class TorchAdapter(Reference):
 
     def wide_inputs(self) -> frozenset[str]:
         """Return the paths of the inputs that the model keeps in float32 when it is cast to 16 bits."""
-        if self.source is not None:
+        if isinstance(self.source, TorchAdapter):
             return self.source.wide_inputs()
         if not self._wide_inputs and not self.is_quantised and wide_inputs.candidates((self.args, self.kwargs)):
             self.cast("bf16", "bf16", self.device)
@@ -162,17 +145,18 @@ class TorchAdapter(Reference):
 
     def _keep_wide(self, half: "TorchAdapter", device: Any) -> None:
         """Give a 16-bit version in float32 the inputs that the reference keeps so, if it can take them."""
-        if half.input_type not in HALVES or not wide_inputs.candidates((self.args, self.kwargs)):
+        if half.input_type not in HALVES:
             return
-        given = objects.map_named(lambda _, x: x.to(device) if torch.is_tensor(x) else x, (self.args, self.kwargs))
-        if self.source is None:
+        given = dataclasses.replace(half, input_type=torch.float32).inputs()
+        if not wide_inputs.candidates(given):
+            return
+        if not isinstance(self.source, TorchAdapter):
             self._wide_inputs[:] = [wide_inputs.find(half._trial, given, half.input_type)]
         if wide := self.wide_inputs():
-            inputs = dataclasses.replace(half, wide=wide)._placed(given, device)
+            inputs = dataclasses.replace(half, wide=wide).inputs()
             with contextlib.suppress(WorkbenchError):
                 half._trial(inputs)
                 half.wide = wide
-                half.tried = None
                 half.args, half.kwargs = inputs
 
     def wide_taps(self) -> set[str]:
@@ -180,11 +164,14 @@ class TorchAdapter(Reference):
         inputs = {tap: origin for tap, origin in self.tapped[1].items() if origin.module == ROOT and origin.is_input}
         return {tap for tap, origin in inputs.items() if wide & {f"[0]{origin.path}", f"[1]{origin.path}"}}
 
-    def own_copy(self, device: Any = None) -> nn.Module:
-        """Return a copy of the module that its user may change."""
+    def own_copy(self, device: Any = None) -> Any:
+        """Return a copy of the module, or of the method, that its user may change."""
         module = copies.duplicate(self.module)
         copies.move(module, device or self.device)
-        return module
+        return frameworks.bound_to(self.fn, module)
+
+    def unshare(self) -> None:
+        copies.unshare(self.module)
 
     def in_own_format(self, device: Any, prefix: str = "port in ") -> "TorchAdapter | None":
         """A copy of a module that has a small format of its own. None for one that is all float32."""
@@ -195,17 +182,15 @@ class TorchAdapter(Reference):
             return None
         dtype = (packed or halves).most_common(1)[0][0]
         own = self._moved(prefix + dtype, dtype, device, next(iter(types), torch.float32))
-        own.repay()
         self._keep_wide(own, device)
-        return own
+        return own._with_lengths_on_host()
 
     def under_autocast(self) -> None:
         """Take on the format of its products, if its own code puts those of its float32 weights in 16 bits."""
-        with emulate.HalfWatch() as watch:
-            self.try_out()
-        if watch.products:
-            self.name = self.name.replace(self.dtype, watch.products)
-            self.dtype = watch.products
+        products = self.work.flops_by_dtype
+        if halves := [dtype for dtype in HALVES.values() if products.get(dtype)]:
+            self.name = self.name.replace(self.dtype, halves[0])
+            self.dtype = halves[0]
 
     @property
     def is_quantised(self) -> bool:
@@ -219,81 +204,62 @@ class TorchAdapter(Reference):
         """With the weights that lazy modules draw in their first call."""
         if not any(map(nn.parameter.is_lazy, self.module.parameters())):
             return self
-        own = dataclasses.replace(self, module=copies.duplicate(self.module))
-        with seeding.seeded(0):
-            own._trial((own.args, own.kwargs))
-        return own
+        fn = frameworks.bound_to(self.fn, copies.duplicate(self.module))
+        with seeding.seeded(0), torch.no_grad():
+            args, kwargs = self.inputs()
+            fn(*args, **kwargs)
+        return dataclasses.replace(self, fn=fn)
 
-    def try_out(self) -> None:
-        """Call it once, uncompiled. The result stands for its next plain call, if that would be uncompiled too."""
-        self.tried = None
-        result = self._trial((self.args, self.kwargs))
-        is_compiled = any(map(hooks.is_compiled, self.module.modules()))
-        if not is_compiled and str(self.device) != "meta":
-            self.tried = (result,)
-
-    def _moved(self, name: str, dtype: str, device: Any, input_type: torch.dtype) -> "TorchAdapter":
-        """Return a copy on `device`, with its weights as they are, and the large ones borrowed."""
-        lent = borrowing.lendable(self.module)
-        module = copies.duplicate(self.module, lent)
+    def _moved(
+        self, name: str, dtype: str, device: Any, input_type: torch.dtype, weight_type: torch.dtype | None = None
+    ) -> "TorchAdapter":
+        """Return a copy on `device`, with its weights in `weight_type`. Large ones that need no change are shared."""
+        shared = copies.shareable(self.module)
+        self._require_memory(shared, torch.device(device), weight_type)
+        module = copies.duplicate(self.module, shared)
         copies.move(module, device)
-        own = TorchAdapter(name, dtype, module, (), {}, self.session, self.port, self.names, input_type)
-        own.source = self.source
-        own.had_doubles = any(x.dtype == torch.float64 for x in self.module.parameters())
-        own.borrowed = frozenset(map(borrowing.address, lent))
-        own.args, own.kwargs = own._placed((self.args, self.kwargs), device)
-        return own
+        if weight_type:
+            copies.cast_weights(module, weight_type)
+        if self.is_put_in_eval_mode:
+            modes.to_eval(module)
+        had_doubles = any(x.dtype == torch.float64 for x in self.module.parameters())
+        fields = {"input_type": input_type, "had_doubles": had_doubles, "wide": frozenset()}
+        return dataclasses.replace(self, name=name, dtype=dtype, fn=frameworks.bound_to(self.fn, module), **fields)
 
-    def repay(self) -> None:
-        """Copy the weights that it has borrowed, so that it can run unwatched."""
-        borrowing.repay(self.module, self.borrowed)
-        self.borrowed = frozenset()
+    def _require_memory(self, shared: list[torch.Tensor], device: torch.device, dtype: torch.dtype | None) -> None:
+        stays = {id(x) for x in shared if x.device == device and dtype in (None, x.dtype)}
+        nbytes = sum(x.numel() * (dtype or x.dtype).itemsize for x in self.module.parameters() if id(x) not in stays)
+        if device.type != "meta":
+            free = self.session.free_bytes() if device.type == "cuda" else None
+            hardware.require_memory(nbytes, f"a copy of {reach.title(self.module)}", free)
 
-    @property
-    def device(self) -> Any:
-        tensors = [*self.module.parameters(), *arrays.tensors((self.args, self.kwargs))]
-        return next((x.device for x in tensors if torch.is_tensor(x)), "cpu")
+    @functools.cached_property
+    def device(self) -> torch.device:
+        """That of its weights. One that has none runs on its session's."""
+        return next((x.device for x in self.module.parameters()), self.session.torch_device)
+
+    @functools.cached_property
+    def work(self) -> Work:
+        args, kwargs = self.inputs()
+        with self.running(watch_ops=False, watch_escapes=True):
+            return counting.count(self.fn, *args, **kwargs)
 
     def count(self, tiled: bool = False) -> Work:
         if tiled and self.dtype in DTYPES and not self.is_quantised:
             wide = self.cast(self.name, "float32", self.device)
             chosen = emulation.uniform(wide.weights(), self.dtype)
             return wide.emulated(chosen, emulation.activations_of(self.dtype)).count(tiled)
-        self.repay()
-        args, kwargs = self.inputs()
-        with self.running():
-            return counting.count(self.module, *args, **kwargs)
+        return self.work
 
-    def capture(self) -> Trace | None:
-        assert self.session
-        self.repay()
-        inputs = self.inputs()
-        fn = objects.held_open(self, inputs)
-        with self.running():
-            trace = self.session.capture(fn, *objects.opened(inputs))
-        if trace.check is None or trace.check.passed or not self._draws_noise():
-            return trace
-        trace.release()
-        with self.running():  # no two calls agree, so a replay cannot be verified
-            return self.session.capture(fn, *objects.opened(self.inputs()), verify=False)
-
-    def _draws_noise(self) -> bool:
-        with seeding.repeating() as noise:
-            self._trial((self.args, self.kwargs))
-        return noise.drawn
+    def traced_inputs(self) -> tuple[Any, frozenset[str]]:
+        return self.inputs(), copies.kept_on_host((self.args, self.kwargs))
 
     @property
     def replays_eagerly(self) -> bool:
-        return self.session is None or self.session.device.kind == "cpu"
+        return self.session.device.kind == "cpu"
 
-    def outputs(self, trace: Trace | None = None) -> Arrays:
-        tried, self.tried = self.tried, None
-        if tried and not trace:
-            return named_outputs(tried[0])
-        with self.running():
-            if trace:
-                return named_outputs(trace.replay(*objects.opened((self.args, self.kwargs))))
-            return named_outputs(self(*self.inputs()))
+    def read(self, result: Any) -> Arrays:
+        return named_outputs(result)
 
     def _record(self, recorder: Recorder) -> Recorder:
         progress.tick()
@@ -307,13 +273,15 @@ class TorchAdapter(Reference):
 
     def taps(self, like: Reference, injected: Arrays | None = None) -> Arrays:
         wanted, origins = like.tapped
+        if not isinstance(like, TorchAdapter):
+            return root_taps(self.outputs() or {}, like)
         if injected is not None or not self.guesses_taps:
             return self._record(Recorder(origins, injected)).taps
         with self.running():
             tensors = exported.tensors(self.module, *self.inputs())
         pairs = matching.by_module(exported.steps(self.module), tensors, wanted, origins)
         found = {tap: matching.shaped(tensors[name], wanted[tap]) for tap, name in pairs.items()}
-        return found | root_taps(self.outputs(), like)
+        return found | root_taps(self.outputs() or {}, like)
 
     @property
     def guesses_taps(self) -> bool:  # type: ignore[override]
@@ -362,8 +330,8 @@ class TorchAdapter(Reference):
 
     def named_inputs(self) -> dict[str, Any]:
         """Return the inputs by the names, and in the order, of the parameters of `forward`."""
-        with contextlib.suppress(TypeError, ValueError):  # TorchScript has no signature
-            signature = inspect.signature(self.module.forward)
+        with contextlib.suppress(TypeError):
+            signature = signature_of(self.fn)
             given = signature.bind_partial(*self.args).arguments
             if len(given) == len(self.args):
                 in_order = {name: self.kwargs[name] for name in signature.parameters if name in self.kwargs}
@@ -387,10 +355,10 @@ class TorchAdapter(Reference):
         return chosen, COARSE_INT8 if emulate.has_quantised_activations(self.module) else "bf16"
 
     def in_float32(self, reference: Reference) -> tuple[Reference, Adapter] | None:
-        if self.port is None or self.dtype == "float32" or self.is_quantised:
+        if self.port is None or self.dtype == "float32" or self.is_quantised or not isinstance(reference, TorchAdapter):
             return None
         try:
-            return self._widened(self.port.on(reference.args, reference.kwargs), reference)
+            return self._widened(self.port.at(reference.tick), reference)
         except WorkbenchError as error:
             text = f"the port was not checked in float32, so a small fault may hide under the rounding: {error}"
             self.notes.append(RunWarning("no_float32", text))
@@ -419,7 +387,7 @@ class TorchAdapter(Reference):
     def _widened(self, port: "TorchAdapter", reference: Reference) -> tuple[Reference, Adapter]:
         """Where the port holds the reference's weights already rounded, the reference gets them so too."""
         assert isinstance(reference, TorchAdapter)
-        wide = port.cast("port in float32", "float32", self.device, borrow=True)
+        wide = port.cast("port in float32", "float32", self.device)
         with emulate.HalfWatch() as watch:
             wide._trial((wide.args, wide.kwargs))
         if watch.seen:
@@ -441,25 +409,22 @@ class Emulated(TorchAdapter):
 
     def __init__(self, exact: TorchAdapter, chosen: Formats, activations: str) -> None:
         name = f"emulated {exact.name}"
-        super().__init__(
-            name, exact.dtype, exact.module, exact.args, exact.kwargs, exact.session, exact.port, exact.names
-        )
-        self.input_type = exact.input_type
-        self.source = exact.source
-        self.borrowed = exact.borrowed
+        fields = {field.name: getattr(exact, field.name) for field in dataclasses.fields(exact)}
+        fields["name"] = name
+        super().__init__(**fields)
         self.exact = exact
         self.chosen = chosen
         self.activations = activations
         self.emulation = op_rounding.Emulation(exact.module, chosen, activations)
 
-    def running(self) -> Any:
+    def running(self, *args: Any, **options: Any) -> Any:
         if self.activations not in ("float32", emulation.REORDERED):
             self.wide = self.exact.wide_inputs()
-        return super().running()
+        return super().running(*args, **options)
 
-    def on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Emulated":
-        exact = self.exact.on(args, kwargs)
-        other = self._with_inputs(exact.args, exact.kwargs)
+    def at(self, tick: Tick) -> Self:
+        exact = self.exact.at(tick)
+        other = self._with_inputs(tick, exact.args, exact.kwargs)
         other.exact = exact
         return other
 
@@ -469,7 +434,7 @@ class Emulated(TorchAdapter):
 
     def count(self, tiled: bool = False) -> Work:
         with hooks.no_fast_path():  # which no other device has
-            work = self.exact.count()
+            work = self.exact.at(self.tick).count()
         names = emulate.first_names(self.exact.module)  # the count names a tied weight by its shortest path
         work = emulation.renamed(work, lambda name: names.get(name, name))
         self.notes += emulation.unconverted(work, self.exact.weights())
@@ -478,9 +443,11 @@ class Emulated(TorchAdapter):
     def capture(self) -> None:
         return None
 
+    def require_weights_read(self) -> None:
+        self.exact.require_weights_read()
+
     def __call__(self, args: Any, kwargs: Any) -> Any:
-        with hooks.uncompiled():
-            return self.emulation(args, kwargs, self.wide, self.fidelity)
+        return self.emulation.run(self.fn, args, kwargs, self.wide, self.fidelity)
 
     def own_rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
         if self.port is None or self.chosen.keys() == weights.keys():

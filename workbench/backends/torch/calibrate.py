@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -13,36 +12,18 @@ from torch import nn
 
 from workbench.backends.adapter import Arrays, named_outputs
 from workbench.backends.runtimes import Use
-from workbench.backends.torch import copies, taps
 from workbench.backends.torch.adapter import TorchAdapter
-from workbench.core import arrays
+from workbench.core import arrays, objects
 from workbench.core.errors import WorkbenchError
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def takes(module: nn.Module, count: int) -> bool:
-    """Tell whether the module can be called with that many arguments by position."""
-    try:
-        inspect.signature(module.forward).bind_partial(*range(count))
-    except TypeError:
-        return False
-    except ValueError:  # TorchScript has no signature
-        pass
-    return True
-
-
 def placed(reference: TorchAdapter, inputs: Inputs) -> Inputs:
     """Copy inputs to the reference's device, since a loader may use its buffers again. Halves become float32."""
-
-    def place(x: Any) -> Any:
-        if not torch.is_tensor(x):
-            return x
-        x = x.detach().to(reference.device, copy=True)
-        return x if x.dtype == torch.float64 else copies.converted(x, torch.float32)
-
-    return arrays.map_tensors(place, inputs)
+    placed = reference.on(*inputs)
+    return placed.args, placed.kwargs
 
 
 def placed_labels(reference: TorchAdapter, labels: Any) -> Any:
@@ -55,8 +36,8 @@ def placed_labels(reference: TorchAdapter, labels: Any) -> Any:
 
 def run(adapter: TorchAdapter, inputs: Inputs) -> Any:
     """Return the outputs as the module gives them."""
-    with adapter.running(), taps.uncompiled():
-        return adapter(*copy.deepcopy(inputs))
+    with adapter.running():  # which undoes any write to the state, and an output may be a view of that
+        return objects.map_named(lambda _, x: arrays.copied(x), adapter(*copy.deepcopy(inputs)))
 
 
 def named(_: TorchAdapter, outputs: Any) -> Arrays:

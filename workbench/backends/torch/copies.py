@@ -10,22 +10,42 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.core import arrays
+from workbench.backends import reach
+from workbench.backends.torch import watch
+from workbench.core import arrays, objects
 
 Slot = tuple[nn.Module, str]  # a module, and the name of one of its tensors
 MOST_WRAPPERS = 4
+LEAST_BYTES = 1 << 18  # a smaller weight is simply copied
+LEAST_TOTAL = 1 << 27  # and so is a smaller model
 
 
-def duplicate(module: nn.Module, borrowed: Sequence[nn.Parameter] = ()) -> nn.Module:
-    """Return a deep copy, in eval mode, whose `borrowed` weights share the original's memory.
+def shareable(module: nn.Module) -> list[torch.Tensor]:
+    """List the tensors whose memory a copy shares: the weights of a large model, or all that its own graph may read."""
+    held = [thing for _, thing in reach.walk(module)]
+    plain = [x for x in held if watch.address(x)]
+    if any(isinstance(thing, torch.cuda.CUDAGraph) for thing in held):
+        return plain
+    large = [x for x in plain if isinstance(x, nn.Parameter) and x.nbytes >= LEAST_BYTES]
+    return large if sum(x.nbytes for x in large) >= LEAST_TOTAL else []
+
+
+def unshare(module: nn.Module) -> None:
+    for x in shareable(module):
+        x.data = x.data.clone()
+
+
+def duplicate(module: nn.Module, shared: Sequence[torch.Tensor] = ()) -> nn.Module:
+    """Return a deep copy, in which the `shared` tensors have the original's memory.
 
     What cannot be copied, such as a lock or an open file, is shared too.
     """
-    memo: dict[int, Any] = {id(x): nn.Parameter(x.data, x.requires_grad) for x in borrowed}
-    for part in module.modules():
-        for x in arrays.tensors(vars(part)):
-            if torch.is_tensor(x) and not x.is_leaf:  # weight_norm leaves one, which deepcopy refuses
-                memo[id(x)] = x.detach().clone()
+    memo: dict[int, Any] = {
+        id(x): nn.Parameter(x.data, x.requires_grad) if isinstance(x, nn.Parameter) else x.data for x in shared
+    }
+    for _, x in reach.walk(module):
+        if isinstance(x, torch.Tensor) and not x.is_leaf:  # deepcopy refuses these, which weight_norm leaves
+            memo.setdefault(id(x), x.detach().clone())
     try:
         twin = copy.deepcopy(module, dict(memo))
     except Exception:
@@ -35,8 +55,6 @@ def duplicate(module: nn.Module, borrowed: Sequence[nn.Parameter] = ()) -> nn.Mo
         for name, value in vars(part).items():
             if isinstance(value, types.FunctionType):
                 vars(twins[id(part)])[name] = _rebound(value, twins)
-    with contextlib.suppress(NotImplementedError):  # an exported program's mode is fixed
-        twin.eval()
     return twin
 
 
@@ -73,6 +91,13 @@ def _rebound(value: Any, twins: dict[int, nn.Module], depth: int = 0) -> Any:
     twin.__kwdefaults__ = value.__kwdefaults__
     vars(twin).update({name: _rebound(item, twins, depth + 1) for name, item in vars(value).items()})
     return twin
+
+
+def kept_on_host(inputs: Any) -> frozenset[str]:
+    """Return the paths of the inputs that the user left on the host, beside others on a GPU."""
+    given = {path: x for path, x in objects.named(inputs).items() if torch.is_tensor(x)}
+    is_placed = any(x.is_cuda for x in given.values())
+    return frozenset(path for path, x in given.items() if is_placed and x.is_cpu)
 
 
 def converted(x: Any, dtype: torch.dtype) -> Any:
@@ -129,6 +154,9 @@ def tables(module: nn.Module) -> dict[Slot, torch.Tensor]:
 
 
 def move(module: nn.Module, device: Any) -> None:
+    """Move a module that is elsewhere. One that is there already may keep some of its tensors on the host."""
+    if next((x.device for x in module.parameters()), None) == torch.device(device):
+        return
     module.to(device)
     _store({slot: x.to(device) for slot, x in tables(module).items() if x.device != torch.device(device)})
     for part in module.modules():

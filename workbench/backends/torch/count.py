@@ -7,7 +7,6 @@ that this leaves out, it is run in full. Either way, whatever the call wrote or 
 import contextlib
 import copy
 import logging
-import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,9 +20,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.backends import reach
+from workbench.backends import reach, state
 from workbench.backends.reads import Reads, Traffic, View
-from workbench.backends.torch import float32, rules
+from workbench.backends.torch import float32, rules, watch
 from workbench.backends.torch.rules import tensors
 from workbench.backends.torch.storage import (
     Things,
@@ -79,6 +78,8 @@ def count_on(session: Session, fn: Callable[..., Any], inputs: Sequence[Any]) ->
 def _beside_weights(held: Things, inputs: Any) -> Any:
     """A module on a GPU may be counted with inputs that are still on the host."""
     devices = {thing.device for _, thing in held if isinstance(thing, torch.nn.Parameter)}
+    if any(x.is_cuda for x in tensors(inputs)):  # the rest are on the host on purpose
+        return inputs
     if len(devices) != 1 or (device := devices.pop()).type in ("cpu", "meta"):
         return inputs
     return pytree.tree_map_only(torch.Tensor, lambda x: x.to(device) if x.is_floating_point() else x, inputs)
@@ -88,7 +89,7 @@ def _count(fn: Callable[..., Any], inputs: Any, named_inputs: Any, held: Things,
     given = reach.walk((inputs, named_inputs))
     ops = _Ops(reach.title(fn), held, given, real)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(reach.left_as_found(held + given))
+        stack.enter_context(state.left_as_found(thing for _, thing in held + given))
         stack.enter_context(_plain_and_quiet())
         stack.callback(ops.undo_writes)
         stack.callback(hooks.register_module_forward_pre_hook(ops.enter).remove)
@@ -121,8 +122,7 @@ def _plain_and_quiet() -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.jit.optimized_execution(False))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(watch.uncompiled())
         stack.callback(setattr, fake_log, "disabled", fake_log.disabled)
         fake_log.disabled = True
         yield
@@ -208,7 +208,7 @@ class _Ops(TorchDispatchMode):
         if name in rules.FREE or getattr(op, "is_view", False) or torch.Tag.inplace_view in getattr(op, "tags", ()):
             return self.view_op(op, args, kwargs, operands)
 
-        written = _written(op, name, args, kwargs)
+        written = watch.written_by(op, args, kwargs)
         result = self.call(op, name, args, kwargs, operands, written)
         for tensor in tensors(result):
             if all(tensor is not operand for operand in operands + written):
@@ -222,7 +222,7 @@ class _Ops(TorchDispatchMode):
         return result
 
     def view_op(self, op: Any, args: Any, kwargs: Any, operands: list[torch.Tensor]) -> Any:
-        for tensor in _written(op, "", args, kwargs):
+        for tensor in watch.written_by(op, args, kwargs):
             self.save(tensor)
         result = op(*args, **kwargs)
         if operands and memory_of(operands[0]) in self.made:
@@ -376,13 +376,3 @@ def _may_multiply(op: Any, name: str, reads_matrix: bool) -> bool:
     if rules.NO_PRODUCT.search(name) or str(getattr(op, "tags", "")).count("reduction"):
         return False
     return reads_matrix or bool(rules.LIKE_A_PRODUCT.search(name))
-
-
-def _written(op: Any, name: str, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    if name in ("native_batch_norm", "cudnn_batch_norm") and args[5]:  # their schemas do not say so
-        return tensors(args[3:5])
-    written = []
-    for index, argument in enumerate(op._schema.arguments if hasattr(op, "_schema") else ()):
-        if argument.alias_info and argument.alias_info.is_write:
-            written += tensors(args[index] if index < len(args) else kwargs.get(argument.name))
-    return written

@@ -1,18 +1,25 @@
 """Capturing a CUDA graph, and timing it on the GPU's own clock with no profiler. docs/gpu.md has the method."""
 
+import collections
 import contextlib
+import ctypes
 import gc
+import itertools
 import statistics
 import time
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from workbench.backends.torch import rules
+from workbench.core import wording
 from workbench.core.errors import one_line
 
 CYCLES_PER_S = 3e9  # above any GPU's clock, so a spin lasts at least as long as was asked
@@ -20,9 +27,13 @@ REFERENCE_CYCLES = 8000  # a few microseconds: a chain of shorter kernels would 
 CHAIN = 65
 
 
+_idle_streams: dict[int, list[Any]] = collections.defaultdict(list)  # by device: those whose graph is gone
+
+
 def capture(fn: Callable[[], Any], warm_up: Callable[[], Any] | None = None) -> Any:
     # Libraries set themselves up for each stream, so the warm-up uses the capture's.
-    stream = torch.cuda.Stream()
+    idle = _idle_streams[torch.cuda.current_device()]
+    stream = idle.pop() if idle else _new_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # a failed capture does not restore the stream by itself
         try:
@@ -30,32 +41,31 @@ def capture(fn: Callable[[], Any], warm_up: Callable[[], Any] | None = None) -> 
         finally:
             torch.cuda.synchronize()
         try:
-            return _record(fn, stream)
+            graph = _record(fn, stream)
         except RuntimeError:
             # Until a capture ends well, torch's random generator takes itself to be in one, and refuses to draw.
             _record(lambda: torch.cuda._sleep(1), stream)
             raise
+    weakref.finalize(graph, idle.append, stream)
+    return graph
+
+
+def _new_stream() -> Any:
+    """Make a stream that no other graph has, so that the graph has a cuBLAS workspace of its own.
+
+    torch keeps a workspace for each of 32 streams, which it hands out in rotation, to the user's graphs too. From 2.13
+    it frees that workspace with any graph of the stream, while others still use it.
+    """
+    handle = ctypes.c_void_p()
+    torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
+    return torch.cuda.ExternalStream(handle.value)
 
 
 def _record(fn: Callable[[], Any], stream: Any) -> Any:
     graph = torch.cuda.CUDAGraph()
-    with _own_workspace(), _no_collecting(), torch.cuda.graph(graph, stream=stream):
+    with _no_collecting(), torch.cuda.graph(graph, stream=stream):
         fn()
     return graph
-
-
-@contextlib.contextmanager
-def _own_workspace() -> Iterator[None]:
-    """Put cuBLAS's workspace in the graph's own pool.
-
-    torch keeps one for each of 32 streams, which it hands out in rotation. From 2.13 it frees that workspace with any
-    graph of the stream, while others still use it.
-    """
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextlib.contextmanager
@@ -71,7 +81,7 @@ def _no_collecting() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def rehearsing() -> Iterator[None]:
+def rehearsing() -> Iterator[mock.Mock]:
     """Inside, an op that waits for the GPU raises, before it can spoil a capture.
 
     Code that asks is told that this is a capture: transformers, for one, then leaves out the checks that wait.
@@ -81,10 +91,39 @@ def rehearsing() -> Iterator[None]:
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
         torch.cuda.set_sync_debug_mode("error")
     try:
-        with mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
-            yield
+        with mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True) as asked:
+            yield asked
     finally:
         torch.cuda.set_sync_debug_mode(before)
+
+
+def other_kernels(call: Callable[[], Any], restore: Callable[[], None]) -> str:
+    """Say how the products of a captured call differ from an eager one's, as those of transformers' attention do."""
+    restore()
+    with _Products() as eager:
+        call()
+    restore()
+    with rehearsing(), _Products() as captured:
+        call()
+    if eager.names == captured.names:
+        return ""
+    theirs, ours = (wording.some(a - b) or "none" for a, b in itertools.permutations((eager.names, captured.names)))
+    return f"the model sees the capture, and runs other kernels in it: {ours} where an eager call has {theirs}"
+
+
+class _Products(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: collections.Counter[str] = collections.Counter()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.__name__.partition(".")[0]
+        if name in rules.RULES:
+            is_masked = rules.mask_of(op, name, args, kwargs or {}) is not None
+            self.names[name.lstrip("_") + " with a mask" * is_masked] += 1
+        return op(*args, **(kwargs or {}))
 
 
 def why_not_captured(error: BaseException) -> str:

@@ -11,7 +11,6 @@ from workbench.backends.emulation import Weight
 from workbench.core import arrays
 
 HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "convolution", "mkldnn_rnn_layer", "_cudnn_rnn")
 LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
 
 
@@ -85,17 +84,12 @@ def _inner_tensors(x: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 class HalfWatch(TorchDispatchMode):
-    """Notes whether any op gives a 16-bit float, as code that casts by itself does, and in which type products are."""
+    """Notes whether any op gives a 16-bit float, as code that casts by itself does."""
 
     supports_higher_order_operators = True
     seen = False
-    products: str | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        for x in arrays.tensors(result):
-            if x.dtype in HALVES:
-                self.seen = True
-                if getattr(op, "overloadpacket", op).__name__ in PRODUCTS:
-                    self.products = HALVES[x.dtype]
+        self.seen |= any(x.dtype in HALVES for x in arrays.tensors(result))
         return result

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import logging
 import warnings
@@ -10,8 +11,9 @@ from typing import Any
 
 import torch
 
+from workbench.backends import frameworks
 from workbench.backends.adapter import output_name
-from workbench.backends.torch import calibrate, copies, emulate
+from workbench.backends.torch import calibrate, emulate
 from workbench.backends.torch.adapter import TorchAdapter
 from workbench.backends.torch.calibrate import Inputs
 from workbench.core import arrays
@@ -25,8 +27,7 @@ def to_onnx(reference: TorchAdapter, batches: Sequence[Inputs]) -> Any:
     outputs = _tensor_names(calibrate.run(reference, example), "output")
     inputs = _tensor_names(reference.on(*example).named_inputs(), "input")
 
-    module = copies.duplicate(reference.module)
-    module.register_forward_hook(lambda _, __, result: tuple(arrays.tensors(result)))
+    module = _exportable(reference.own_copy())
     args, kwargs = copy.deepcopy(example)
     try:
         with _quiet():
@@ -51,6 +52,24 @@ def to_onnx(reference: TorchAdapter, batches: Sequence[Inputs]) -> Any:
     for node in program.model.graph:  # it has the paths and the lines of the user's source, which should not ship
         node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
     return program.model_proto
+
+
+def _exportable(fn: Any) -> Any:
+    """Return the module of a copy, whose `forward` is now that copy, and gives a tuple of tensors."""
+    module = frameworks.module_of(fn)
+    usual = module.forward
+    called = usual if fn is module else fn
+
+    @functools.wraps(called)
+    def forward(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        module.forward = usual  # which a method may call
+        try:
+            return tuple(arrays.tensors(called(*args, **kwargs)))
+        finally:
+            module.forward = forward
+
+    module.forward = forward
+    return module
 
 
 def _axes_over_one(inputs: Inputs) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from workbench.backends import emulation
 from workbench.backends.emulation import COARSE_INT8, REORDERED, Formats, Weight
 from workbench.backends.torch import emulate
-from workbench.backends.torch.borrowing import address
 from workbench.backends.torch.rounding import round_activation
+from workbench.backends.torch.watch import address
 from workbench.core import arrays, fidelity, objects
 from workbench.core.errors import WorkbenchError, nearest
 
@@ -50,8 +50,10 @@ class Emulation:
             x = state[name]
             self.formats[id(x)] = (known.get(name) or Weight(tuple(x.shape), x.nbytes), dtype)
 
-    def __call__(self, args: Any, kwargs: Any, wide_inputs: Collection[str] = (), at: str | None = None) -> Any:
-        """Run the module, `at` a math fidelity. `wide_inputs` are the paths of the inputs that stay in float32."""
+    def run(
+        self, fn: Callable[..., Any], args: Any, kwargs: Any, wide_inputs: Collection[str] = (), at: str | None = None
+    ) -> Any:
+        """Run the module or a method of it, `at` a math fidelity. The inputs at `wide_inputs` stay in float32."""
         mode = _Rounding(self, at)
 
         def enter(path: str, x: Any) -> Any:
@@ -59,7 +61,7 @@ class Emulation:
 
         args, kwargs = objects.map_named(enter, (args, kwargs))
         with self._unfused(), mode:
-            return self.module(*args, **kwargs)
+            return fn(*args, **kwargs)
 
     def weight(self, x: torch.Tensor) -> torch.Tensor:
         weight, dtype = self.formats[id(x)]

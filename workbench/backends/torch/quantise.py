@@ -1,6 +1,8 @@
 """A torch module under a policy, with its weights quantised by torchao."""
 
 import functools
+import inspect
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from workbench.backends import runtimes
+from workbench.backends import frameworks, runtimes
 from workbench.backends.emulation import Formats
 from workbench.backends.runtimes import Use
 from workbench.backends.torch import calibrate, copies, emulate
@@ -20,17 +22,30 @@ from workbench.core.errors import RunWarning, WorkbenchError, one_line, require
 KNOWN = (*runtimes.FLOATS, *runtimes.INTEGERS, "fp8_e4m3")
 
 
-def apply(reference: TorchAdapter, chosen: Formats, activations: str, uses: Mapping[str, Use]) -> nn.Module:
-    """Return a copy of the module, which casts its float inputs to `activations` and computes in that."""
+def apply(reference: TorchAdapter, chosen: Formats, activations: str, uses: Mapping[str, Use]) -> Any:
+    """Return a copy of the module or the method, which casts its float inputs to `activations` and computes in that."""
     runtimes.require_formats(chosen, KNOWN, "torchao")
     module = reference.cast(activations, activations, reference.device).module.requires_grad_(False)
+    copies.unshare(module)
     for name, dtype in chosen.items():
         if dtype in runtimes.FLOATS and dtype != activations:
             _store_as(module, name, reference.module.get_parameter(name).detach().to(DTYPES[dtype]))
         elif dtype not in runtimes.FLOATS and _has_kernel(reference.module, name, dtype, uses):
             module = _quantise(module, name, dtype, uses[name])
-    module.register_forward_pre_hook(functools.partial(_cast_inputs, DTYPES[activations]), with_kwargs=True)
-    return module
+    cast = functools.partial(_cast_inputs, DTYPES[activations])
+    if frameworks.is_module(reference.fn):
+        module.register_forward_pre_hook(cast, with_kwargs=True)
+        return module
+
+    def method(own: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = cast(own, args, kwargs)
+        return frameworks.bound_to(template, own)(*args, **kwargs)
+
+    template = frameworks.bound_to(reference.fn, module)
+    method.__name__ = frameworks.title(template).rpartition(".")[2]
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    method.__signature__ = inspect.Signature([own, *inspect.signature(template).parameters.values()])  # type: ignore[attr-defined]
+    return types.MethodType(method, module)
 
 
 def shortfalls(module: nn.Module, chosen: Formats, uses: Mapping[str, Use]) -> list[RunWarning]:

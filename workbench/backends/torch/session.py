@@ -46,8 +46,11 @@ class CudaGraphTrace(TorchTrace):
 
         def warm_up() -> None:
             nonlocal start
-            with cuda_graphs.rehearsing():
+            with cuda_graphs.rehearsing() as asked:
                 self.eager(self.inputs)
+            if asked.called and (text := cuda_graphs.other_kernels(lambda: self.eager(self.inputs), self.restore)):
+                self.warnings.append(RunWarning("other_kernels", text))
+            self.restore()
             self.wait()
             start = time.perf_counter()
 

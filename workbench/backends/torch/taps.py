@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -35,22 +34,6 @@ def unwrapping(port: nn.Module, reference: nn.Module) -> dict[str, str]:
     outermost = [(path, part) for path, part in port.named_modules() if plain_name(path).count(".") < 2]
     path, _ = max(outermost, key=lambda found: shared(found[1]))  # of equals the first, which is the port itself
     return {plain_name(path): ""} if plain_name(path) else {}
-
-
-def is_compiled(part: nn.Module) -> bool:
-    if isinstance(part, torch.jit.ScriptModule):
-        return False
-    wrapped = hasattr(vars(part).get("forward") or type(part).forward, "_torchdynamo_orig_callable")
-    return wrapped or "_orig_mod" in part._modules or part._compiled_call_impl is not None
-
-
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
-    """Compiled code calls no hooks."""
-    with contextlib.ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
 
 
 @contextlib.contextmanager
@@ -134,7 +117,6 @@ class Recorder:
                     stack.enter_context(part.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
                     stack.enter_context(part.register_forward_hook(functools.partial(self._after, name)))
             stack.enter_context(no_fast_path())
-            stack.enter_context(uncompiled())
             stack.enter_context(self.sources or contextlib.nullcontext())
             args, kwargs = self._before(ROOT, module, args, kwargs)
             self._after(ROOT, module, args, call(args, kwargs))

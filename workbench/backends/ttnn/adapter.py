@@ -24,15 +24,17 @@ class TtnnAdapter(FunctionAdapter):
     def fidelity(self) -> str:  # type: ignore[override]
         return fidelity.lowest(cost.fidelity for cost in self.work.costs) or "HiFi4"
 
-    def capture(self) -> Trace:
+    def capture(self) -> Trace | None:
         try:
             return super().capture()
         except NotTraceable as error:
             text = f"{error}, so it ran eagerly, and the host's ops are timed and not counted"
             self.notes.append(RunWarning("fallback", text))
-        with self._running():
-            inputs = self.placed()
+        reset = self.state.reset_between_samples(self._rehearse)
+        with self.explained():
+            inputs = self.traced_inputs()[0]
             trace = EagerTrace(self.session, self, inputs)
+            trace.reset_state = reset
             self.session.traces.add(trace)
             trace.build(inputs, None, verify=True)
         return trace

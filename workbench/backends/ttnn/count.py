@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 
-from workbench.backends import reach
+from workbench.backends import reach, state
 from workbench.backends.reads import Reads, Traffic, View
 from workbench.backends.ttnn.session import reason, ttnn
 from workbench.core import arrays, formats
@@ -94,7 +94,7 @@ def count_on(session: Session, fn: Callable[..., Any], inputs: Sequence[Any]) ->
     ttnn.graph.begin_graph_capture(ttnn.graph.RunMode.NO_DISPATCH)
     try:
         ttnn.graph.disable_python_io_recording()  # it renumbers tensors, and so hides which are views of a weight
-        with reach.left_as_found(held), _noting(calls):
+        with state.left_as_found(thing for _, thing in held), _noting(calls):
             output_bytes = sum(Tensor.of(y).nbytes for y in arrays.tensors(fn(*uploaded)) if isinstance(y, ttnn.Tensor))
     except RuntimeError as error:
         raise WorkbenchError(f"ttnn refuses {reach.title(fn)}: {reason(error)}") from error

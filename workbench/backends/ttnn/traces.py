@@ -27,6 +27,7 @@ class EagerTrace(Trace):
 
     def build(self, inputs: Sequence[Any], second: Sequence[Any] | None, verify: bool) -> None:
         self._try_on_copies()
+        self.restore()
         super().build(inputs, second, verify)
 
     def _try_on_copies(self) -> None:
@@ -85,6 +86,8 @@ class TtnnTrace(EagerTrace):
     def record_alone(self) -> None:
         session, start = self.session, time.perf_counter()
         self.outputs = None
+        if self.reset_state:
+            self.reset_state()
         if session.device.mode == "mock":  # a capture would crash it
             with session.no_compiling():
                 self._call()

@@ -72,7 +72,7 @@ class Job:
         point = {name: (point or p.points[0])[name] for name in p.sweep or ()}
         model, inputs = self._model(point)
         port = p.device_taps or self._port(model, inputs, point)
-        if port is None and frameworks.is_module(model) and self.session.framework != "torch":
+        if port is None and frameworks.has_module(model) and self.session.framework != "torch":
             raise WorkbenchError(f"{p.model} gives a torch module: give port, its version in {self.session.framework}")
         if frameworks.runs_only_on_cpu(model if port is None else port) and self.session.device.kind != "cpu":
             self.run.warn(ON_CPU, "fallback")
@@ -138,27 +138,27 @@ class Job:
             return settings.find(model), variants.SeededInputs(point, seed) if inputs is None else inputs
         if inputs is not None:
             return model, inputs
-        if frameworks.is_module(model):
+        if frameworks.has_module(model):
             raise WorkbenchError("model is a torch module, so give inputs too: a tensor, a tuple or a dict")
         model, args, kwargs = factories.call_model(p.model, point, {"session": lambda: self.session}, seed)
         return model, kwargs or args
 
     def _port(self, model: Any, inputs: Any, point: Point) -> Any:
         p = self.run.params
-        if p.port is None or frameworks.is_module(value_of(p.port)):
+        if p.port is None or frameworks.has_module(value_of(p.port)):
             return value_of(p.port)
         if frameworks.is_onnx(p.port):
             return settings.find(p.port)
         offered = {"session": lambda: self.session, "dtype": lambda: p.dtype, "policy": lambda: self.policy}
         offered["weights"] = lambda: self._adapted(model, inputs).weight_values()  # type: ignore[assignment, return-value]
-        if frameworks.is_module(model):
+        if frameworks.has_module(model):
             home = frameworks.device_of(model, inputs, "torch")  # torch's own quantisers cannot read a GPU's weights
             offered["model"] = lambda: self._adapted(model, inputs).own_copy(home)  # type: ignore[attr-defined]
         return factories.call_port(p.port, point, offered)
 
     def _usual_dtype(self, model: Any, port: Any) -> str | None:
         """A torch module is tested in bf16, unless it is a port with a smaller format of its own."""
-        if self.policy or not frameworks.is_module(model if port is None else port):
+        if self.policy or not frameworks.has_module(model if port is None else port):
             return None
         return (
             "bf16" if port is None or require("workbench.backends.torch.variants", "torch").is_float32(port) else None

@@ -43,7 +43,7 @@ def deploy(job: Job, model: Any, found: PrecisionSearch) -> Deployment | None:
     assert p.export
     with warnings.catch_warnings(action="ignore"):  # the run records them
         made = [found.export_onnx(p.export)]
-        if frameworks.is_module(model) and not p.dry_run:
+        if frameworks.has_module(model) and not p.dry_run:
             made.append(found.apply())
     if not p.dry_run:
         return found.verify(*made, session=job.session, warmup=p.warmup, reps=p.reps, budget_s=p.budget_s)
