@@ -73,7 +73,7 @@ class Policy(nn.Module):
         return self.own(state) - goal
 
 
-def test_inputs_are_bound_by_name_then_by_signature_then_by_values():
+def test_inputs_are_bound_by_name_then_by_signature_and_never_by_values():
     net, state, goal = Policy(), torch.randn(2, 8), torch.randn(2, 8)
     inputs = {"unused": torch.ones(3), "goal": goal, "state": state}
     assert wb.check_port(net, export(net, (state, goal), input_names=["state", "goal"]), inputs)
@@ -85,7 +85,7 @@ def test_inputs_are_bound_by_name_then_by_signature_then_by_values():
     graph.graph.input.reverse()
     onnx.save(graph, "port.onnx")
     by_values = wb.check_port(net, "port.onnx", inputs)
-    assert by_values and "bound by values" in by_values.warnings[0]
+    assert by_values.verdict == "undecided"
 
 
 def test_a_graph_is_emulated_on_other_inputs_too():

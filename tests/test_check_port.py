@@ -154,7 +154,7 @@ def test_the_user_says_what_matters():
         ({"tolerance": {"valeu": 0.1}}, "did you mean value"),
         ({"pcc": 99}, "at most 1"),
         ({"metric": lambda a, b: 0.1}, "so give tolerance"),
-        ({"data": x}, "iterable, of inputs"),
+        ({"data": 3}, "iterable, of inputs"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=message):
             verdict(1, **criteria)
@@ -302,7 +302,7 @@ def test_the_emulation_rounds_where_torch_does(dtype, half):
     net, x = Net(lambda net, x: net.last(3 * net.first(x).sigmoid() + x)), torch.randn(64, 32)
     chosen = dict.fromkeys(dict(net.named_parameters()), dtype)
     with torch.no_grad():
-        emulated = op_rounding.Emulation(net, chosen, dtype)((x,), {})
+        emulated = op_rounding.Emulation(net, chosen, dtype).run(net, (x,), {})
         assert (emulated == net.to(half)(x.to(half))).float().mean() > 0.98
     quick = op_rounding._quickly(x, emulation.REORDERED)
     assert wb.check_close(quick, x).rel_l2 == pytest.approx(

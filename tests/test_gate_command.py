@@ -34,16 +34,21 @@ def test_what_rounds_decide(ratios, verdict, fails):
 
 
 @pytest.mark.slow
-def test_two_checkouts_are_each_run_with_their_own_files(tmp_path, capsys):
+def test_two_checkouts_are_each_run_with_their_own_files(tmp_path, capsys, monkeypatch):
     for name, gain in (("old", 1), ("new", 2)):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "mine.py").write_text(MODEL)
+        (tmp_path / name / "bench").mkdir(parents=True)
+        (tmp_path / name / "bench/mine.py").write_text(MODEL)
         (tmp_path / name / "settings.py").write_text(f"GAIN = {gain}")
-    specs = [f"{tmp_path}/{name}/mine.py:net" for name in ("old", "new")]
+    monkeypatch.chdir(tmp_path / "new")
+    specs = [f"{tmp_path}/{name}/bench/mine.py:net" for name in ("old", "new")]
     assert cli.main(["gate", *specs, "--device", "cpu", "--budget-s", "0"]) == 1
     shown = capsys.readouterr()
     assert shown.out.startswith("The outputs of the model changed")
     assert "the answers have changed" in shown.err and "too few rounds" in shown.err
+
+    (tmp_path / "old/settings.py").unlink()
+    assert cli.main(["gate", *specs, "--device", "cpu", "--budget-s", "0"]) == 1
+    assert "imports settings from the other version" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("ms", "code"), [(11.5, 0), (20, 1)])

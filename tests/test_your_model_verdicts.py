@@ -335,7 +335,9 @@ def test_weights_that_cannot_be_rounded_are_not_called_emulated(judge):
     def frozen(model):
         return torch.jit.freeze(torch.jit.script(model))
 
-    assert judge(blocks, frozen).notes == {"cast", "no_taps"}
+    assert judge(blocks, frozen, dtype="float32").right
+    with pytest.raises(wb.WorkbenchError, match="the port in bf16 fails"):
+        judge(blocks, frozen)
     with pytest.raises(wb.WorkbenchError, match="no parameters that can be reached"):
         judge(blocks, frozen, dtype="int8")
 

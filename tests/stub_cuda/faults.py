@@ -316,3 +316,74 @@ def test_a_live_profile_of_a_module_and_of_a_graph(gpu, monkeypatch):
         assert (list(found.ops.module), found.busy_ms) == (["0", "1"], pytest.approx(0.008))
         assert found.floor_ms and found.about.device.kind == "cuda"
     assert "the GPU waits for the host" in set(eager.advice.issue) - set(captured.advice.issue)
+
+
+def measure(model, inputs):
+    return wb.measure(model, inputs, warmup=0, reps=3)
+
+
+def test_the_users_own_graph_survives_a_call():
+    x, stream, graph = torch.randn(8, 64).cuda(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        x @ x.T
+    with torch.cuda.graph(graph, stream=stream):
+        y = x @ x.T
+    for _ in range(basics.STREAMS):
+        cuda_graphs.capture(lambda: x @ x.T)
+    measure(nn.Linear(64, 64).cuda(), x)
+    graph.replay()
+    assert y.cpu().shape == (8, 8)
+
+
+def test_a_cpu_reference_and_the_current_device_stay():
+    places = set()
+    model = nn.Linear(64, 64)
+    model.register_forward_hook(lambda _, __, y: places.add(str(y.device)))
+    torch.cuda.set_device(0)
+    wb.check_port(model, nn.Linear(64, 64).to("cuda:1"), torch.randn(8, 64))
+    assert (places, torch.cuda.current_device()) == ({"cpu"}, 0)
+
+
+@pytest.mark.parametrize("place", ["cuda", "cpu"])
+def test_lengths_stay_on_the_host(place):
+    class Packed(nn.Linear):
+        def forward(self, x, lengths):
+            return super().forward(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True).data)
+
+    inputs = (torch.randn(2, 5, 64).to(place), torch.tensor([5, 3]))
+    assert measure(Packed(64, 64).cuda(), inputs).work.flops == 2 * 8 * 64 * 64
+
+
+def test_a_large_model_is_not_copied():
+    with torch.device("cuda"):
+        model = nn.Sequential(*(nn.Linear(8192, 8192, bias=False, dtype=torch.bfloat16) for _ in range(400)))
+        row = torch.ones(1, 8192, dtype=torch.bfloat16)
+    assert measure(model, row).work.total_bytes == 50 << 30
+
+
+def test_a_cache_that_keeps_its_device_is_replayed():
+    class Cache:
+        def __init__(self, keys):
+            self.keys, self.device = keys, keys.device
+
+    class Step(nn.Linear):
+        def forward(self, x, cache):
+            return super().forward(x) + cache.keys.mean(0)
+
+    x = torch.randn(8, 64).cuda()
+    assert len(wb.check_port(Step(64, 64).cuda(), Step(64, 64).cuda(), (x, Cache(x))).outputs) == 1
+
+
+def test_a_capture_that_runs_other_kernels_says_so():
+    class Attention(nn.Linear):
+        def forward(self, x):
+            mask = x.new_ones(16, 16, dtype=torch.bool) if torch.cuda.is_current_stream_capturing() else None
+            return nn.functional.scaled_dot_product_attention(super().forward(x), x, x, mask)
+
+    result = measure(Attention(64, 64).cuda(), torch.randn(1, 2, 16, 64).cuda())
+    assert "other_kernels" in map(RunWarning.kind_of, result.warnings)
+
+
+def test_a_search_plans_for_the_gpu_in_hand():
+    found = wb.search_precision(nn.Linear(64, 64).cuda(), list(torch.randn(4, 8, 64)), error_budget=0.1)
+    assert "H100" in found.about.device.name
