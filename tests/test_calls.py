@@ -194,7 +194,7 @@ def test_a_format_errs_alike_in_a_built_in_network_and_in_a_users_module(dtype):
     ("call", "message"),
     [
         (lambda net, x: wb.measure(x, net), "model must be a torch module, a function or the path of an ONNX file"),
-        (lambda net, x: wb.measure(net), "the model fails in"),
+        (lambda net, x: wb.measure(net), "missing 1 required positional argument"),
         (lambda net, x: wb.measure(net, x, dtype="bf61"), "unknown number format"),
         (lambda net, x: wb.measure(net, x, framework="jax"), "Sequential runs on torch"),
         (lambda net, x: wb.check_port(net, x), "port must be a torch module"),

@@ -154,7 +154,7 @@ def test_the_user_says_what_matters():
         ({"tolerance": {"valeu": 0.1}}, "did you mean value"),
         ({"pcc": 99}, "at most 1"),
         ({"metric": lambda a, b: 0.1}, "so give tolerance"),
-        ({"data": 3}, "iterable, of inputs"),
+        ({"data": 3}, "iterable of batches"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=message):
             verdict(1, **criteria)
@@ -214,10 +214,10 @@ def test_a_cache_object_is_the_same_for_every_call():
     def step(net, x, history):
         part = history.parts[0]
         part.rows = torch.cat([part.rows, net.first(x)])
-        lengths.add(len(part.rows))
         return torch.distributions.Normal(net.last(part.rows), 1.0)
 
     net, inputs = Net(step), {"x": torch.randn(1, 32), "history": History(torch.randn(5, 32))}
+    net.last.register_forward_hook(lambda _, rows, __: lengths.add(len(*rows)))
     assert wb.check_port(net, None, inputs, dtype="bf16").check.rel_l2 > 1e-4
     assert wb.measure(net, inputs, dtype="bf16", warmup=1, reps=6).work.flops == 2 * 32 * (32 + 6 * 8)
     assert (lengths, len(inputs["history"].parts[0].rows)) == ({6}, 5)
@@ -285,11 +285,11 @@ def test_borrowed_weights_are_left_as_they_were(monkeypatch):
     addresses = set()
 
     def clipping(net, x):
-        addresses.add(net.last.weight.data_ptr())
         net.first.weight.data[:4].clamp_(-0.01, 0.01)
         return plain(net, x)
 
     net = Net(clipping)
+    net.last.register_forward_hook(lambda last, *_: addresses.add(last.weight.data_ptr()))
     before = copy.deepcopy(net.state_dict())
     assert wb.check_port(net, None, torch.randn(8, 32), dtype="bf16")
     assert wb.check_port(net, copy.deepcopy(net), torch.randn(8, 32), dtype="int8")

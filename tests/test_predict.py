@@ -130,6 +130,7 @@ def test_ttnn_charges_a_cache_up_to_its_position_and_no_weight_in_l1():
 
 def test_tf32_follows_torchs_flags_on_cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     for dtype, op, device in itertools.product(("float32", "tf32"), ("addmm", "convolution"), ("cpu", "cuda")):
         with float32.float32_precision(dtype):
             assert float32.multiplies_in_tf32(op, torch.device(device)) == ((dtype, device) == ("tf32", "cuda"))

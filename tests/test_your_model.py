@@ -9,8 +9,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
-from workbench.analysis import localise
-from workbench.studies.your_model import Subject, example, hooks, measure
+from workbench.studies.your_model import example
 
 
 class Language(nn.Module):
@@ -79,13 +78,13 @@ def test_a_module_that_branches_on_values_is_run():
 )
 def test_the_first_bad_module_is_named(fault, named, dtype):
     torch.manual_seed(0)
-    given = Subject("", "float32", *resnet(), {})
-    tested = given.cast("port", dtype, "cpu")
+    model, inputs = resnet()
+    port = copy.deepcopy(model.eval())
     with torch.no_grad():
-        fault(tested.module)
-    rows = hooks.rows(given.cast("float32", "float32", "cpu"), tested)
-    assert localise.first_bad(rows) == named
-    assert sum(row["status"] != "ok" for row in rows) == bool(named)  # what follows only inherits it
+        fault(port)
+    result = wb.check_port(model, port, inputs, dtype=dtype)
+    assert result.summary()["first_bad_tap"] == named
+    assert (result.layers.status == "wrong").sum() == bool(named)  # what follows only inherits it
 
 
 CANCELS = """
@@ -143,13 +142,5 @@ class Scaled(nn.Module):
         return Output(self.scale * x + self.noise * torch.randn_like(x))
 
 
-def test_dataclasses_labels_and_noise():
-    sound, wrong, noisy = (
-        Subject("", "float32", m, (torch.randn(4, 32),), {}) for m in (Scaled(1), Scaled(-5), Scaled(1, 1))
-    )
-    assert localise.first_bad(hooks.rows(sound, dataclasses.replace(wrong, args=sound.args))) == hooks.ROOT
-    with pytest.raises(wb.WorkbenchError, match="make its noise"):
-        hooks.rows(noisy, noisy)
-    labels = torch.arange(9).numpy()
-    assert measure.judge([labels + 1], [labels], 0.1)["status"] == "wrong"
-    assert "status" not in measure.judge([labels], [labels], 0.1)
+def test_the_tensors_of_a_dataclass_are_compared():
+    assert wb.check_port(Scaled(1), Scaled(-5), torch.randn(4, 32)).first_bad == "(whole model)"

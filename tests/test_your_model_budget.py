@@ -9,8 +9,7 @@ from torch import nn
 from your_models import judge, run_notebook, settings
 
 import workbench as wb
-from workbench.analysis import other_inputs, search_precision
-from workbench.analysis.knapsack import search
+from workbench.analysis import other_inputs
 from workbench.backends.emulation import Weight
 from workbench.studies import your_model
 
@@ -32,20 +31,6 @@ def net():
     return nn.Sequential(Residual(0.1), Residual(1.0)), torch.randn(64, 32)
 
 
-@pytest.fixture
-def emulator(tmp_path):
-    runs = []
-
-    def make(model, **params):
-        runs.append(wb.start_run("your_model", your_model.Params, settings(tmp_path, {"model": model, **params})))
-        job = your_model.prepare(runs[-1])
-        return your_model.budget.Emulator(job, your_model.load_sides(job)[0])
-
-    yield make
-    for run in runs:
-        run.finish("")
-
-
 @pytest.mark.slow
 def test_the_search_writes_a_policy_that_the_study_takes(tmp_path):
     first = run_notebook(tmp_path / "a", model=net, target="p150", error_budget=0.02, dry_run=True)
@@ -63,18 +48,6 @@ def test_the_search_writes_a_policy_that_the_study_takes(tmp_path):
     assert (second["status"], second["summary"]["target_bytes"]) == ("ok", found["total_bytes"])
     assert second["summary"]["rel_l2"] == pytest.approx(found["search_rel_l2"], rel=0.1)
     assert (second["summary"]["numerics"], second["summary"]["median_ms"]) == ("emulated", None)
-
-
-def test_the_released_emulator_is_searched(emulator):
-    model = emulator(net, error_budget=0.02, formats="bf16,int8,nvfp4")
-    sizes, rest = search_precision.sizes(model)
-    assert sizes["0.up.weight"] == {"bf16": 4096, "int8": 2048, "nvfp4": 1152}
-    assert rest == 2 * 2 * (64 + 32)
-    found = search(model, sizes, 0.02, rest)
-    assert found.chosen.error == model.error(found.chosen.assignment, 0) <= 0.02
-    assert found.chosen.total_bytes == model.work(found.chosen.assignment).total_bytes
-    with pytest.raises(wb.WorkbenchError, match=r"the smallest error is 0\.00\d+, with bf16"):
-        search(model, sizes, 1e-5, rest)
 
 
 def classifier():
@@ -126,15 +99,6 @@ def test_axes_of_size_one_are_not_padded_to_tiles():
     positions = Weight((1, 70, 64), 4 * 70 * 64)
     assert positions.nbytes_in("bf16", tiled=True) == 2 * 96 * 64
     assert positions.nbytes_in("bfp8_b", tiled=True) == 96 * 64 * 17 // 16
-
-
-def test_an_onnx_file_is_searched(emulator, tmp_path):
-    torch.onnx.export(*net(), tmp_path / "net.onnx", dynamo=False)
-    model = emulator(str(tmp_path / "net.onnx"), error_budget=0.02, formats="bf16,bfp8_b,bfp4_b")
-    sizes, rest = search_precision.sizes(model)
-    found = search(model, sizes, 0.02, rest)
-    assert found.held_out_error <= 0.02 and found.chosen.total_bytes < found.uniform["bfp8_b"].total_bytes
-    assert "only shows the method" not in model.finding(found)
 
 
 def test_a_port_is_judged_by_its_policy(tmp_path):

@@ -209,7 +209,7 @@ def test_a_model_too_large_to_hold_is_planned_on_the_meta_device(tmp_path):
     ("params", "message"),
     [
         ({"model": lambda: nn.Linear(2, 2)}, "must return a torch module, or a function, and its example inputs"),
-        ({"model": lambda: (nn.Linear(2, 2), torch.ones(3))}, "the model fails in"),
+        ({"model": lambda: (nn.Linear(2, 2), torch.ones(3))}, "the model in float32 fails"),
         ({"port": "missing.onnx"}, "missing.onnx"),
         ({"port": lambda: 3}, "must return a torch module or a function"),
         ({"sweep": "batch=1,2"}, "has no parameter batch to sweep"),

@@ -363,10 +363,10 @@ def test_the_users_module_and_written_input_are_left_alone(tmp_path):
     seen = []
 
     def doubling(_, x):
-        seen.append(float(x.abs().max()))
         return x.mul_(2)
 
     net = nn.Sequential(Step(doubling), nn.BatchNorm1d(32), nn.Linear(32, 32))
+    net[0].register_forward_pre_hook(lambda _, x: seen.append(float(x[0].abs().max())))
     x = torch.ones(16, 32)
     before = copy.deepcopy(net.state_dict())
     record = your_models.run_notebook(tmp_path, model=lambda: (net, x))

@@ -269,9 +269,10 @@ def test_a_function_multiplies_in_float32_unless_tf32_is_asked_for(dtype):
     seen = set()
 
     def product(x):
-        seen.add(torch.backends.cudnn.allow_tf32)
+        product.seen.add(torch.backends.cudnn.allow_tf32)
         return x @ x
 
+    product.seen = seen  # a set that it closed over would be its state, and be put back
     result = wb.measure(product, X, device="cuda", dtype=dtype, warmup=1, reps=3)
     assert (result.work.dtype, result.row["numerics"]) == (dtype or "float32", "native")
     assert result.timing.samples_ms and (True in seen) == (dtype == "tf32")

@@ -91,7 +91,8 @@ class Parameters:
         if arrays.is_tensor(data) or isinstance(data, Mapping | Arguments) or self._is_one_batch(data):
             return iter([data])
         if isinstance(data, str) or not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
-            raise WorkbenchError(f"data must be a list, or another iterable, of inputs, and not {type(data).__name__}")
+            kind = type(data).__name__
+            raise WorkbenchError(f"data must be an iterable of batches, such as a list or a DataLoader, not {kind}")
         rest = iter(data)
         first = list(itertools.islice(rest, 1))
         if not first and rest is data:

@@ -102,9 +102,15 @@ def _in_generator(owner: Any, _: None, state: bytes) -> None:
 def _same(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
+    if hasattr(type(a), "tensor_id"):  # ttnn hands a tensor back in a new wrapper
+        return a.is_allocated() and b.is_allocated() and _place(a) == _place(b)
     if type(a) is tuple:
         return len(a) == len(b) and all(map(_same, a, b))
     return isinstance(a, int | float | str | bytes | Copy) and a == b
+
+
+def _place(x: Any) -> tuple[Any, ...]:
+    return x.tensor_id if x.device() is None else x.buffer_address(), tuple(x.shape)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -17,10 +17,11 @@ LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
 def weights(module: nn.Module) -> dict[str, Weight]:
     """Its float parameters. A tied one appears once."""
     tables = {id(part.weight) for part in module.modules() if isinstance(part, LOOKUPS)}
+    owners = dict(module.named_modules(remove_duplicate=False))
     found = {}
     for name, x in module.named_parameters():
         if x.is_floating_point():
-            owner = module.get_submodule(name.rpartition(".")[0])
+            owner = owners[name.rpartition(".")[0]]
             inputs_first = type(owner).__name__ == "Conv1D"  # GPT-2's linear layer, in transformers
             nbytes = x.numel() * x.element_size()
             found[name] = Weight(tuple(x.shape), nbytes, not inputs_first, id(x) in tables)

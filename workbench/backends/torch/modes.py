@@ -15,9 +15,13 @@ def outermost(model: object) -> list[nn.Module]:
     return [module for module in modules if id(module) not in inner]
 
 
+def is_training(module: nn.Module) -> bool:
+    return getattr(module, "training", False)  # frozen TorchScript has no mode
+
+
 def depends_on_mode(module: nn.Module) -> bool:
     """Tell whether any part that is in train mode has code that reads that."""
-    return any(map(_reads_mode, {type(part) for part in module.modules() if part.training}))
+    return any(map(_reads_mode, {type(part) for part in module.modules() if is_training(part)}))
 
 
 def _reads_mode(kind: type) -> bool:

@@ -27,7 +27,7 @@ def is_float32(model: Any) -> bool:
 
 def in_train_mode(model: Any) -> list[nn.Module]:
     """List the outermost modules of a model that are in train mode."""
-    return [module for module in modes.outermost(model) if module.training]
+    return [module for module in modes.outermost(model) if modes.is_training(module)]
 
 
 def as_given(model: Any, inputs: Arguments, session: TorchSession) -> TorchAdapter:
@@ -48,7 +48,7 @@ def reference(model: Any, inputs: Arguments, session: TorchSession) -> TorchAdap
 
 def _adapted(model: Any, inputs: Arguments, session: TorchSession) -> TorchAdapter:
     given = TorchAdapter(reach.title(model), "float32", model, Tick(inputs), session)
-    given.is_put_in_eval_mode = given.module.training
+    given.is_put_in_eval_mode = modes.is_training(given.module)
     return given.initialised()
 
 
@@ -62,7 +62,7 @@ def port_of(reference: Reference, port: Any, session: TorchSession, names: Mappi
     module = frameworks.module_of(port)
     wrapped = taps.unwrapping(module, reference.module) if isinstance(reference, TorchAdapter) else {}
     given = TorchAdapter("port", "float32", port, reference.tick, session, names=wrapped | dict(names or {}))
-    given.is_put_in_eval_mode = module.training and reference.came_in_train_mode
+    given.is_put_in_eval_mode = modes.is_training(module) and reference.came_in_train_mode
     given = given.initialised()
     given.port = given
     given.source = reference
@@ -84,8 +84,6 @@ def in_dtype(given: TorchAdapter, dtype: str, session: TorchSession, always_emul
     failure = None
     if dtype in native and not always_emulate:
         cast = dataclasses.replace(given, session=session).cast(prefix + dtype, dtype, _place(given, session))
-        if not cast.weights() and dtype != "float32":  # as in frozen TorchScript, where they are constants
-            cast.try_out()
         try:
             cast.try_out()
             if dtype == "float32":
