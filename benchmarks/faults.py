@@ -55,7 +55,7 @@ def run_cell(model: nn.Module, ports: Ports, toolchain: str, place: str | None) 
         cell["matters"] = error_of(ports.module, model, inputs) > verdict.usual_tolerance(result.about.dtype)
         cell["named"] = bad.get("module") == place
         cell["covered"] = cell["named"] or place in bad.get("covers", ())
-        cell["blamed"] = bool(bad)
+        cell["blamed"] = bool(bad.get("module"))
     return cell
 
 

@@ -109,7 +109,7 @@ def test_each_side_may_have_its_own_fill_but_large_values_are_no_mask():
 def test_integers_are_compared_exactly():
     index = np.arange(1000) + 2**60
     assert wb.check_close(index, index).flipped == 0
-    assert wb.check_close(changed(index, 7, index[8]), index).reason == "1 of 1,000 integers differ"
+    assert wb.check_close(changed(index, 7, index[8]), index).reason == "1 of 1,000 integers differ, the first at [7]"
     assert not wb.check_close(np.arange(1000.0) + 1, torch.arange(1000))
     assert not wb.check_close(X > 0, changed(X, (0, 0), -X[0, 0]) > 0)
     assert wb.check_close([1.001, 2], [1, 2])

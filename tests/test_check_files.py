@@ -119,7 +119,8 @@ def test_a_fault_inside_a_loop_or_a_branch_is_named(weight, tap, monkeypatch):
     assert {"Loop", "If"} <= {node.op_type for node in onnx.load("port.onnx").graph.node}
     assert wb.check_port(net, port(broken(net, weight)), x).summary()["first_bad_tap"] == tap
     monkeypatch.setattr("workbench.backends.onnx.unrolling.MOST_NESTING", 0)
-    assert wb.check_port(net, "port.onnx", x).first_bad in ("/Loop", "/If")
+    closed = wb.check_port(net, "port.onnx", x)
+    assert closed.first_bad in (None, weight.partition(".")[0]) and "/Loop" in closed.sentence()
 
 
 def taps_of(net, x):

@@ -177,7 +177,9 @@ def test_a_near_tie_is_no_fault_and_another_threshold_is():
     assert result and "near_tie" in {note.kind for note in result.warnings}
     assert wb.check_port(net, net.but(kept_over(0.4)), x, dtype="bf16").verdict == "wrong"
     half = copy.deepcopy(net).bfloat16()
-    assert wb.check_port(net, lambda x: half(x.bfloat16()), x).verdict == "undecided"
+    assert "near tie" in wb.check_port(net, lambda x: half(x.bfloat16()), x).sentence()
+    with torch.no_grad():
+        assert wb.check_port(net, {"output": half(x.bfloat16())}, x, dtype="bf16").verdict == "undecided"
 
 
 def test_undecided_fails_a_run_and_a_replay_alone_proves_nothing(tmp_path):

@@ -154,7 +154,7 @@ def test_a_jax_function(judge):
     with pytest.raises(wb.WorkbenchError, match="cannot be emulated as int8"):
         judge(lambda: (lambda x: x @ x, np.ones((4, 4), np.float32)), framework="jax", dtype="int8")
     untapped = judge(mlp, in_jax(approximate=True, tapped=False), framework="jax")
-    assert (untapped.right, untapped.taps) == (False, []) and "no_taps" in untapped.notes
+    assert (untapped.right, untapped.blamed) == (False, "1")
 
 
 def test_a_dump_in_other_layouts(judge, tmp_path):
@@ -169,8 +169,8 @@ def test_a_dump_in_other_layouts(judge, tmp_path):
         np.savez(tmp_path / "dump.npz", backbone=formats.round_to(rows, "bf16"), mix=formats.round_to(mix, "bf16"))
         return judge(detector, device_taps=str(tmp_path / "dump.npz"), tap_names="{backbone: stem}")
 
-    assert dumped(stem, mix).compared == ["stem", "mix"]
-    assert dumped(stem, mix).blamed is None
+    assert dumped(stem, mix).compared == ["stem.2", "stem", "mix"]
+    assert (dumped(stem, mix).blamed, dumped(stem, mix).result.verdict) == (None, "undecided")  # it has no output
     assert dumped(stem, mix.flip(1)).blamed == "mix"
 
 

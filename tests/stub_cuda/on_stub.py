@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.core import channels, record, session, timing
 from workbench.core import check as accuracy
+from workbench.core import record, session, slices, timing
 from workbench.core.errors import one_line, status_of
 from workbench.runner import sweep
 from workbench.runner.worker import WorkerFailed
@@ -87,7 +87,7 @@ def study(monkeypatch, tmp_path):
     monkeypatch.setattr(accuracy, "_check_floats", lambda *_: passed)
     monkeypatch.setattr(accuracy, "_measure", lambda *_, **__: passed)
     monkeypatch.setattr(accuracy, "_check_integers", lambda *_: passed)
-    monkeypatch.setattr(channels, "fault", lambda *_: "")
+    monkeypatch.setattr(slices, "fault", lambda *_: "")
     monkeypatch.setattr(steps, "check", lambda *_: passed)
     monkeypatch.setattr(workload.Sonic, "check", lambda *_: passed.row())
     monkeypatch.setattr(wb.Run, "write_report", lambda _: None)

@@ -6,12 +6,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from workbench.analysis import layers, trials, two_dumps, verdict
+from workbench.analysis import dump_reference, layers, trials, verdict
 from workbench.analysis.criteria import Criteria, Metric, Tolerance
 from workbench.analysis.trials import Trial
 from workbench.backends import dumps, frameworks, variants
 from workbench.backends.adapter import ROOT, Adapter, Reference
 from workbench.backends.function import Conversions
+from workbench.backends.recording import Value
 from workbench.backends.sessions import Sessions
 from workbench.core import kept, tolerances, wording
 from workbench.core.check import Check, check_close
@@ -25,8 +26,8 @@ from workbench.core.session import Session
 if TYPE_CHECKING:
     from workbench.core.display import Table
 
-OUTPUT_COLUMNS = ("output", "status", "rel_l2", "max_abs", "pcc", "cosine", "flipped", "reason")
-LAYER_COLUMNS = ("tap", "module", "type", "status", "rel_l2", "local_rel_l2", "limit", "reason")
+OUTPUT_COLUMNS = ("output", "status", "rel_l2", "limit", "max_abs", "pcc", "cosine", "flipped", "reason")
+LAYER_COLUMNS = ("tap", "module", "type", "status", "rel_l2", "local_rel_l2", "limit", "port", "reason")
 INPUT_COLUMNS = ("input", "made_up", "status", "rel_l2", "max_abs", "pcc", "reason")
 SHOWN_LAYERS = 8
 IN_TRAIN_MODE = "the port is in train mode, which changes its output: call its eval()"
@@ -60,13 +61,17 @@ class PortCheck(Result):
     @property
     def first_bad(self) -> str | None:
         """The path of the first module that errs more than its format explains. In the model's own code, the tap."""
-        bad = layers.first_bad(self.layer_rows) or {}
+        bad = self._blamed_row or {}
         return self._first_bad_tap if bad.get("module") in (None, ROOT) else bad["module"]
 
     @property
+    def _blamed_row(self) -> Row | None:
+        return layers.first_bad(self.layer_rows) or next((row for row in self.layer_rows if "lost" in row), None)
+
+    @property
     def _first_bad_tap(self) -> str | None:
-        bad = layers.first_bad(self.layer_rows)
-        return bad and (bad.get("blamed", bad["tap"]) or bad["node"])  # type: ignore[return-value]
+        bad = self._blamed_row
+        return bad and bad.get("blamed", bad["tap"])  # type: ignore[return-value]
 
     @property
     def outputs(self) -> "Table":
@@ -74,7 +79,7 @@ class PortCheck(Result):
         rows = []
         for name, check in self.output_checks.items():
             fields = {"output": name or "output", "status": check.status, "reason": check.reason or None}
-            rows.append(fields | check.row())
+            rows.append(fields | check.row() | {"limit": check.limit})
         return _frame(rows, OUTPUT_COLUMNS)
 
     @property
@@ -112,10 +117,18 @@ class PortCheck(Result):
             return f"{subject} is undecided {where}: {self.check.reason}."
         if bad := layers.first_bad(self.layer_rows):
             blame = _blame(bad, self.labels["dtype"])
-            return " ".join(filter(None, [f"{subject} is wrong {where}: {blame}.", _why(bad), self._failures()]))
+            return " ".join(
+                filter(
+                    None, [f"{subject} is wrong {where}: {blame}.", _why(bad), self._first_token(), self._failures()]
+                )
+            )
         if not self.check.passed:
             return " ".join(filter(None, [f"{subject} is wrong {where}: {self.check.reason}.", self._failures()]))
         return f"{subject} is right {where}{self._error()}. {self._layers()}"
+
+    def _first_token(self) -> str:
+        first = self.check.first_difference if self.check is not None else None
+        return f"Its integers first differ at {list(first)}, and not by a near tie." if first else ""
 
     def _failures(self) -> str:
         failed = sum(row.get("status") == "wrong" for row in self.input_rows)
@@ -131,11 +144,15 @@ class PortCheck(Result):
         if made_up:
             inputs = f", and it holds on {wording.plural(made_up, 'more input')} made from the example"
         if self.check.rel_l2 is not None:
-            return f": its output's error is {wording.share(self.check.rel_l2)}{inputs}"
+            limit = f", within a limit of {wording.share(self.check.limit)}" if self.check.limit else ""
+            return f": its output's error is {wording.share(self.check.rel_l2)}{limit}{inputs}"
+        first = f", from {list(self.check.first_difference)} on" if self.check.first_difference else ""
+        is_tied = any(RunWarning.kind_of(note) == "near_tie" for note in self.warnings)
         if self.check.flipped is not None:
-            return f": {self.check.flipped:.2%} of its integer outputs differ{inputs}"
-        if any(getattr(note, "kind", "") == "near_tie" for note in self.warnings):
-            return f": its outputs differ only by a near tie{inputs}"
+            cause = ", by a near tie" if is_tied else ", which no near tie was shown to cause"
+            return f": {self.check.flipped:.2%} of its integer outputs differ{first and first + cause}{inputs}"
+        if is_tied:
+            return f": its outputs differ only by a near tie{first}{inputs}"
         return f": its outputs pass{inputs}"
 
     def _layers(self) -> str:
@@ -149,11 +166,8 @@ class PortCheck(Result):
         folded = sum("moved_to" in row for row in self.layer_rows)
         if folded:
             text += f"; {folded:,} more are folded into later ones"
-        mismatched = sum("mismatched" in row for row in self.layer_rows)
-        if mismatched:
-            text += f"; {mismatched:,} more are mismatched taps"
-        if left_out := len(self.layer_rows) - len(compared) - folded - mismatched:
-            text += f"; {left_out:,} more could not be compared"
+        if left_out := len(self.layer_rows) - len(compared) - folded:
+            text += f"; the port has no value for {left_out:,} more"
         return f"{text}."
 
     def table(self) -> "Table | None":
@@ -169,7 +183,7 @@ class PortCheck(Result):
 
     def summary(self) -> Row:
         bad = layers.first_bad(self.layer_rows) or {}
-        blame = {f"first_bad_{name}": bad.get(name) for name in ("module", "node")}
+        blame = {"first_bad_module": bad.get("module"), "first_bad_node": bad.get("port")}
         return {
             "verdict": self.verdict,
             "inputs_compared": len(self.input_rows),
@@ -184,7 +198,7 @@ def worst_layers(rows: list[Row]) -> "Table | None":
         return row["status"] in ("wrong", "undecided"), (row.get("local_rel_l2") or 0) / (row.get("limit") or 1)
 
     worst = sorted((row for row in rows if any(badness(row))), key=badness, reverse=True)
-    return display.table(worst[:SHOWN_LAYERS], "tap", "type", *LAYER_COLUMNS[3:], "node") if worst else None
+    return display.table(worst[:SHOWN_LAYERS], "tap", "type", *LAYER_COLUMNS[3:]) if worst else None
 
 
 def _frame(rows: list[Row], columns: tuple[str, ...]) -> "Table":
@@ -199,18 +213,23 @@ def _blame(bad: Row, dtype: str) -> str:
     named = f"{module} ({bad['type']})" if bad.get("type") else module
     if module == ROOT:
         named = "the model's own code"
-    if bad.get("node"):
-        return f"the first bad node is {bad['node']}" + (f", in {named}" if module else "")
-    text = f"the first bad module is {named or bad['tap']}"
-    if bad["tap"] == ROOT:
+    tap = bad.get("blamed", bad["tap"])
+    text = f"the first bad module is {named}"
+    if module is None and bad.get("covers"):
+        text = f"the fault is in the span from {bad['covers'][0]} to {bad['covers'][-1]}"
+    elif tap == ROOT:
         text = "the first bad tap is the output, which the model's own code computes"
-    elif module and module != bad["tap"]:
-        text = f"the first bad tap is {bad['tap']}, which {named} computes"
+    elif module != tap:
+        text = f"the first bad tap is {tap}, which {named} computes"
+    if bad.get("port") and bad["port"] != bad["tap"]:
+        start = f"after {bad['port_from']} and up to" if bad.get("port_from") not in (None, bad["port"]) else "at"
+        text += f"; in the port, {start} {bad['port']}"
     return text if bad.get("judged_in") in (None, dtype) else f"{text}, judged in {bad['judged_in']}"
 
 
 def _why(bad: Row) -> str:
-    covers = f"; that takes in {wording.some(bad['covers'], 3)}, with no tap of its own" if bad.get("covers") else ""
+    has_more = bad.get("covers") and bad.get("module")
+    covers = f"; it may be in {wording.some(bad['covers'], 3)}, for which the port has no value" if has_more else ""
     return f"There, {bad['reason']}{covers}."
 
 
@@ -241,7 +260,7 @@ def check_port(
     >>> result.assert_right()  # in a test
 
     model: the reference. It is a torch module or a method of one, which is run in float32 and in eval mode, a function,
-        or the path of an ONNX file. It may be a dump, if the port is one.
+        or the path of an ONNX file. It may also be a dump.
     port: any of those; or a dump of taps, as a dict or the path of an .npz, .pt or .safetensors file; or None, to
         test the model itself in `dtype`.
     inputs: a tensor, a tuple, or a dict of keyword arguments.
@@ -252,10 +271,10 @@ def check_port(
     framework: that of a function, where the tensors and packages that it uses do not tell.
     dtype, policy: the number format to put the port in, or a format for each weight. By default it keeps its own.
     tolerance: the outputs' relative L2 error beyond which it is wrong. By default it is what the format explains.
-        A dict gives one for each output that it names.
+        A dict gives one for each output that it names. This, `pcc` or `metric` decides alone.
     pcc: the least Pearson correlation of each output, as in Tenstorrent's tests.
     metric: `metric(port's outputs, reference's)`, which returns whether they pass, or an error to hold to `tolerance`.
-    tap_names: the reference's name for each module or tap that the port names otherwise.
+    tap_names: hints, as the reference's name for a module or a tap of the port. Values are paired without them.
     to_device, from_device: for a function with layouts of its own. `to_device(*inputs)` returns what it takes, and
         `from_device(output)` what the model returns. Neither is timed.
     fidelity: Tenstorrent's math fidelity, such as "LoFi", for a dump or an emulation. A ttnn port's ops tell theirs.
@@ -264,17 +283,26 @@ def check_port(
     options = variants.Options.parse(
         dtype, policy, tap_names, conversions=Conversions(to_device, from_device), fidelity=fidelity
     )
-    if tolerance is None and options.policy:
-        tolerance = options.policy.tolerance
-    criteria = Criteria(tolerance, pcc, metric)
+    criteria = Criteria(tolerance, pcc, metric, options.policy.tolerance if options.policy else None)
     model, port = frameworks.runnable(model), frameworks.runnable(port)
     name = name or ("The dump" if isinstance(port, Mapping) else frameworks.title(model if port is None else port))
     if not (port is None or isinstance(port, str | os.PathLike | Mapping)):
         variants.require_callable(port, "port")
-    if variants.is_dump(port) and data is not None:
+    if (variants.is_dump(model) or variants.is_dump(port)) and data is not None:
         raise WorkbenchError("a dump holds one run, so it takes inputs, and not data")
     if variants.is_dump(model) and variants.is_dump(port):
-        return _of_two_dumps(model, port, options, criteria, name)
+        stored = dump_reference.Stored(model)
+        values = dump_reference.values_of_dump(stored, port, options.tap_names or {})
+        dtype = options.dtype or dumps.narrowest_format({str(i): value.data for i, value in enumerate(values)})
+        about = About(name, hardware.resolve("cpu"), dtype)
+        return _against_dump(stored, values, about, criteria, is_guessed=not options.dtype)
+    if variants.is_dump(model):
+        inputs = variants.inputs_in(model) if inputs is None else inputs
+        with Sessions.of(port, inputs, device, session, framework) as sessions:
+            stored = dump_reference.Stored(model)
+            tested = variants.as_port(port, inputs, sessions, options)
+            about = About(name, sessions.main.device, tested.dtype)
+            return _against_dump(stored, dump_reference.values_of_run(stored, tested), about, criteria)
     if variants.is_dump(port) and inputs is None and frameworks.has_module(model):
         inputs = variants.inputs_in(port)
     label = trials.EXAMPLE if inputs is not None or data is None else "data[0]"
@@ -303,14 +331,12 @@ def check_port(
         if trace is not None:
             found = tested.outputs(trace)
             trace.release()
-        if tested.has_values:
-            layers.require_repeatable(reference, expected)
         first = Trial(label, verdict.compare_outputs(found, expected, reference, tested, criteria), (reference, tested))
         if tested is reference and first.passed:  # against itself it can fail, as by NaN, and not pass
             first.checks = {}
         answers = kept.take(found, tested.dtype) if found else None
         del found, expected
-        trials.note_on(first, reference, tested, criteria)
+        trials.note_on(first, reference, tested)
         tried = [first, *_further(first, reference, tested, rest, criteria)]
 
         stage("layers")
@@ -361,23 +387,23 @@ def _mode_matters(tested: Adapter) -> bool:
     return not check_close(tested.outputs(), in_eval_mode, tolerances.of(tested.dtype).product)
 
 
-def _of_two_dumps(model: Any, port: Any, options: variants.Options, criteria: Criteria, name: str) -> PortCheck:
-    expected, found = two_dumps.read(model, port, options.tap_names or {})
-    dtype = options.dtype or dumps.narrowest_format(found)
-    is_ordered = not (dumps.is_unordered(model) and dumps.is_unordered(port))
-    checks, rows = two_dumps.compare(expected, found, dtype, criteria, is_ordered)
+def _against_dump(
+    stored: dump_reference.Stored, values: list[Value], about: About, criteria: Criteria, is_guessed: bool = False
+) -> PortCheck:
+    dtype = str(about.dtype)
+    checks, rows = dump_reference.compare(stored, values, dtype, criteria)
     notes = [RunWarning("no_taps", "with no model, only each tap's chained error is known, which hides a small fault")]
-    if not is_ordered:
+    if not stored.is_ordered:
         notes.append(RunWarning("no_taps", "safetensors files keep no order, so no tap can be named as the first"))
-    trial = Trial("the dumps", checks, None, layer_rows=rows)
-    if not trial.passed and not (options.dtype or criteria.are_stated):
-        coarser, coarser_rows = two_dumps.compare(expected, found, "bf16", criteria, is_ordered)
+    trial = Trial("the dump", checks, None, layer_rows=rows)
+    if not trial.agrees and is_guessed and not criteria.are_stated:
+        coarser, coarser_rows = dump_reference.compare(stored, values, "bf16", criteria)
         if all(coarser.values()) and not layers.first_bad(coarser_rows):
             trials.leave_undecided(trial, f"its format was guessed as {dtype}, and bf16 would pass: give dtype")
     return PortCheck(
-        about=About(name, hardware.resolve("cpu"), dtype),
+        about=about,
         warnings=list(notes),
-        labels={"variant": "the dump", "dtype": dtype, "numerics": "native"},
+        labels={"variant": "the port", "dtype": dtype, "numerics": "native"},
         check=layers.with_taps(trial.check, rows),
         output_checks=checks,
         layer_rows=rows,

@@ -23,6 +23,7 @@ class Criteria:
     tolerance: Tolerance = None
     pcc: float | None = None
     metric: Metric | None = None
+    bound: float | None = None  # a policy's tolerance, which bounds the outputs and leaves the layers to be judged
 
     def __post_init__(self) -> None:
         given = self.tolerance.values() if isinstance(self.tolerance, Mapping) else [self.tolerance]
@@ -38,18 +39,18 @@ class Criteria:
 
     @property
     def are_stated(self) -> bool:
-        return self != Criteria()
-
-    @property
-    def overrule_layers(self) -> bool:
-        """Tell whether the outputs alone decide. One tolerance for them all only bounds their error."""
-        return bool(self.pcc or self.metric or isinstance(self.tolerance, Mapping))
+        """Tell whether the user has said what matters, which then decides alone."""
+        return (self.tolerance, self.pcc, self.metric) != (None, None, None)
 
     def require_known(self, outputs: Collection[str]) -> None:
         for key in self.tolerance if isinstance(self.tolerance, Mapping) else ():
             if not any(_covers(key, name) for name in outputs):
                 known = [name or "output" for name in outputs]
                 raise WorkbenchError(f"tolerance names {key}, which is no output: {nearest(key, known)}")
+
+    def leaves_out(self, output: str) -> bool:
+        """Tell whether the user has named the outputs that matter, and this is none of them."""
+        return bool(self.metric) or (isinstance(self.tolerance, Mapping) and self.tolerance_of(output) is None)
 
     def tolerance_of(self, output: str) -> float | None:
         """Return the stated limit of an output's relative L2 error. A name also covers the outputs inside it."""

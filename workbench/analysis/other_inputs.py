@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.analysis import padding
-from workbench.core import arrays, channels, masks, objects
+from workbench.core import arrays, masks, objects, slices
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by name
 
@@ -122,12 +122,12 @@ def _is_continuous(x: np.ndarray) -> bool:
 
 
 def _other_floats(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Add noise, within the range of the example. Each channel of a short last axis keeps its own scale."""
+    """Add noise, within the range of the example. Each channel of the last axis keeps its own scale."""
     if not _is_continuous(x):
         return x
     if x.min() == x.max():  # as a first state, or one timestep
         return x * SMALLER if x.any() else NOISE**2 * rng.random(x.shape)
-    by_channel = channels.is_short(x) and x.size >= channels.FEW_ROWS * x.shape[-1]
+    by_channel = 1 < x.shape[-1] <= x.size / slices.FEW
     axes = tuple(range(x.ndim - 1)) if by_channel else None
     noise = NOISE * np.minimum(x.std(axes), np.abs(x) + np.median(np.abs(x))) * rng.standard_normal(x.shape)
     other = np.clip(x + noise, x.min(axes), x.max(axes))

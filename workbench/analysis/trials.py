@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from workbench.analysis import blame, layers, other_inputs, padding, verdict
+from workbench.analysis import layers, other_inputs, padding, ties, verdict
 from workbench.analysis.criteria import Criteria
 from workbench.backends import emulation
-from workbench.backends.adapter import Adapter, Arrays, Reference
+from workbench.backends.adapter import Adapter, Arrays, Reference, output_name
 from workbench.backends.inputs import Arguments, Parameters
 from workbench.backends.state import Tick
 from workbench.backends.variants import SeededInputs
-from workbench.core import arrays, objects, tolerances, wording
+from workbench.core import arrays, objects, tolerances
 from workbench.core.check import Check, check_close
 from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host import progress
@@ -42,6 +42,11 @@ class Trial:
     @property
     def passed(self) -> bool:
         return all(self.checks.values())
+
+    @property
+    def agrees(self) -> bool:
+        """Tell whether the outputs are within what the format explains, even if that leaves them undecided."""
+        return all(check.status != "wrong" for check in self.checks.values())
 
     @property
     def error(self) -> float:
@@ -122,8 +127,14 @@ def _on_each(made: Mapping[str, Any], reference: Reference, tested: Adapter, cri
         if not trial.passed and criteria.are_stated:  # they were stated for real inputs
             usual = _attempt(label, other, tested, expected, Criteria())
             trial = usual if usual.passed else trial
+        if trial.agrees:  # whether the format is good enough is asked of real inputs
+            trial.checks = {name: _passing(check) for name, check in trial.checks.items()}
         trial.is_made_up = True
         yield trial
+
+
+def _passing(check: Check) -> Check:
+    return dataclasses.replace(check, passed=True, undecided=False, is_lost=False, reason="")
 
 
 def _attempt(label: str, reference: Reference, tested: Adapter, expected: Arrays | None, criteria: Criteria) -> Trial:
@@ -150,7 +161,7 @@ def settle(trials: list[Trial], criteria: Criteria, draws_noise: bool) -> Trial:
     for trial in failed:
         _localise(trial, criteria, draws_noise)
         check = trial.check
-        if check is not None and check.undecided:
+        if check is not None and check.undecided and not layers.first_bad(trial.layer_rows):
             undecided = undecided or trial
         elif not trial.passed:
             return trial
@@ -165,27 +176,40 @@ def _localise(trial: Trial, criteria: Criteria, draws_noise: bool) -> None:
         return
     reference, tested = trial.pair
     trial.pair = None
-    trial.layer_rows = layers.compare_taps(reference, tested, outputs_agree=bool(trial.checks) and trial.passed)
+    trial.layer_rows = layers.compare_taps(reference, tested, outputs_agree=trial.agrees)
     if tested is reference:
         return
-    if not trial.passed and not layers.first_bad(trial.layer_rows) and not criteria.metric:
+    differs = not trial.agrees or any(check.flipped for check in trial.checks.values())
+    if differs and not layers.first_bad(trial.layer_rows) and not criteria.metric:
         _excuse_near_ties(trial, reference, tested, criteria)
-    if trial.checks and trial.passed and criteria.overrule_layers:
+    if trial.checks and trial.passed and criteria.are_stated:
         _tolerate_layers(trial, tested)
-    if trial.passed and not layers.first_bad(trial.layer_rows):
+    if trial.agrees and not layers.first_bad(trial.layer_rows):
+        _place_lost(trial, reference)
         return
     if question := _open_question(trial, reference, tested, draws_noise):
         leave_undecided(trial, question)
 
 
+def _place_lost(trial: Trial, reference: Reference) -> None:
+    """Mark the module that gives an output with a lost channel, if the port's value before it is still whole."""
+    taps, origins = reference.tapped
+    lost = [name for name, check in trial.checks.items() if check.is_lost]
+    outputs = [taps[tap] for tap, origin in origins.items() if origin.is_output and output_name(origin.path) in lost]
+    for row in trial.layer_rows:
+        if row["status"] == "ok" and any(taps[row["tap"]] is x for x in outputs):
+            row |= {"status": "undecided", "reason": "its format loses a channel", "lost": True}
+            return
+
+
 def _excuse_near_ties(trial: Trial, reference: Reference, tested: Adapter, criteria: Criteria) -> None:
-    ties = blame.after_near_ties(trial.layer_rows, reference) if trial.layer_rows else {}
+    tied = ties.after_near_ties(trial.layer_rows, reference) if trial.layer_rows else {}
     for name, check in trial.checks.items():
         is_bounded = check.flipped is not None and criteria.are_stated  # the user has said how many may differ
-        if name in ties and not check.passed and not is_bounded and "NaN" not in check.reason:
-            trial.checks[name] = Check(True)
+        if name in tied and (check.status == "wrong" or check.flipped) and not is_bounded and "NaN" not in check.reason:
+            trial.checks[name] = Check(True, flipped=check.flipped, first_difference=check.first_difference)
             text = (
-                f"on {trial.label}, rounding decides a near tie at {ties[name]}, so that the outputs differ; "
+                f"on {trial.label}, rounding decides a near tie at {tied[name]}, so that the outputs differ; "
                 "the reference decides as the port does, given the port's own values"
             )
             tested.notes.append(RunWarning("near_tie", text))
@@ -209,9 +233,7 @@ def _open_question(trial: Trial, reference: Reference, tested: Adapter, draws_no
         return "the model draws noise, which the port does not draw alike: make the noise an input of both"
     if tested.assumed_dtype and _is_coarser_throughout(trial.layer_rows):
         return f"its format was guessed as {tested.dtype}, and it errs throughout as a smaller one would: give dtype"
-    if bad and trial.checks and trial.passed and tested.matched_by_value:
-        return f"its outputs agree and {bad['tap']} does not, but that was matched by its values: give tap_names"
-    if (bad and bad.get("swayed")) or (not trial.layer_rows and _may_be_near_ties(trial, reference, tested)):
+    if (bad and bad.get("swayed")) or (not bad and _may_be_near_ties(trial, reference, tested)):
         return "it differs after a choice that rounding can sway: give metric, or tap the scores that it chooses by"
     return ""
 
@@ -226,7 +248,7 @@ def _is_coarser_throughout(rows: list[Row]) -> bool:
 def _may_be_near_ties(trial: Trial, reference: Reference, tested: Adapter) -> bool:
     """Tell whether each failing output follows a decision, and has a few rows more or flips in emulation too."""
     failing = [name for name, check in trial.checks.items() if not check.passed]
-    if not blame.decided_outputs(reference).issuperset(failing):
+    if not ties.decided_outputs(reference).issuperset(failing):
         return False
     expected = reference.outputs() or {}
     emulated = reference.explaining(tested).outputs() or {}
@@ -266,11 +288,7 @@ def split_first(model: Any, inputs: Any, data: Any) -> tuple[Any, Iterator[tuple
     raise WorkbenchError("data is empty, and there are no inputs")
 
 
-def note_on(trial: Trial, reference: Reference, tested: Adapter, criteria: Criteria) -> None:
-    """Warn of what the user's own input leaves out of the comparison, or hides in it."""
+def note_on(trial: Trial, reference: Reference, tested: Adapter) -> None:
+    """Warn of what the user's own input leaves out of the comparison."""
     if trial.checks and padding.find(reference.named_inputs()) is not None:
         tested.notes.append(RunWarning("padding", "the places that the input's mask marks as padding are not compared"))
-    largest = max((check.rel_l2 or 0 for check in trial.checks.values()), default=0)
-    if not criteria.are_stated and trial.passed and largest > tolerances.LARGE:
-        text = f"{tested.name} errs by {wording.share(largest)}, which rounding explains"
-        tested.notes.append(RunWarning("large_error", f"{text}; give tolerance to set your own limit"))

@@ -12,8 +12,8 @@ from workbench.analysis import padding
 from workbench.analysis.criteria import METRIC, Criteria
 from workbench.backends import dumps
 from workbench.backends.adapter import IN_OBJECT, Adapter, Arrays, Reference
-from workbench.core import channels, tolerances, wording
-from workbench.core.check import Check, check_close, worst
+from workbench.core import tolerances, wording
+from workbench.core.check import Check, check_close, errors_of, lost_slice, worst
 from workbench.core.errors import RunWarning
 from workbench.core.trace import Trace
 
@@ -30,17 +30,40 @@ def compare_outputs(
     if found is None or expected is None or not (found or expected):
         return {}
     criteria.require_known(expected)
-    pairs = {name: tested.fitted(x, expected[name]) for name, x in _pairs(found, expected, tested).items()}
-    if not pairs:
+    pairs = paired(found, expected, tested)
+    if not pairs and not tested.may_omit_outputs:
         return _miscounted(found, expected)
-    if omitted := [name for name in expected if name not in pairs]:
-        text = f"{wording.some(omitted)} of the reference's outputs was not compared, since {tested.name} lacks it"
+    return _compared(pairs, expected, reference, tested, criteria) | _omitted(pairs, expected, tested, criteria)
+
+
+def paired(found: Arrays, expected: Arrays, tested: Adapter) -> Arrays:
+    """Return the port's outputs under the reference's names, and in its layouts."""
+    return {name: tested.fitted(x, expected[name]) for name, x in _pairs(found, expected, tested).items()}
+
+
+def _omitted(pairs: Arrays, expected: Arrays, tested: Adapter, criteria: Criteria) -> dict[str, Check]:
+    """Leave undecided each output that the port lacks. What a cache holds is no output that a port must give."""
+    omitted = [name for name in expected if name not in pairs]
+    excused = [name for name in omitted if pairs and (IN_OBJECT in name or criteria.leaves_out(name))]
+    if excused:
+        text = f"{wording.some(excused)} of the reference's outputs was not compared, since {tested.name} lacks it"
         tested.notes.append(RunWarning("not_compared", text))
+    advice = "name those that matter in tolerance" if pairs else "give it the reference's name, with tap_names"
+    reason = f"it was not compared, since {tested.name} lacks it: {advice}"
+    reason = reason if len(expected) > 1 else f"the output {reason.removeprefix('it ')}"
+    return {name: Check(False, reason, undecided=True) for name in omitted if name not in excused}
+
+
+def _compared(
+    pairs: Arrays, expected: Arrays, reference: Reference, tested: Adapter, criteria: Criteria
+) -> dict[str, Check]:
+    if not pairs:
+        return {}
     if criteria.metric:
         return _by_metric(pairs, expected, criteria)
 
     checks = _check_each(pairs, expected, reference, tested, criteria)
-    if not all(checks.values()) and (plain := _without_fast_path(expected, reference)):
+    if any(check.status == "wrong" for check in checks.values()) and (plain := _without_fast_path(expected, reference)):
         again = _check_each(pairs, plain, reference, tested, criteria, emulate=False)
         if all(again.values()):
             text = "the reference gives other outputs on torch's fast path, so it was compared without that path"
@@ -110,19 +133,29 @@ def _check_each(
     checks = {}
     for name, x in padding.outputs_without(pairs, expected, reference).items():
         wanted = expected[name]
-        stated = criteria.tolerance_of(name)
-        limit = stated or max(usual_tolerance(tested.dtype), criteria.noise_at_pcc)
-        check = check_output(x, wanted, limit)
-        if not check and not stated and name in emulated():
-            limit = max(limit, _explained(emulated()[name], wanted))
-            check = check_output(x, wanted, limit)
-            if min(limit, max(check.rel_l2 or 0, check.flipped or 0)) > tolerances.MOST:  # only a row may be lost
-                check = check_output(x, wanted, tolerances.MOST)
-        if check and channels.suspects(x, wanted, limit) and name in emulated():
-            reason = channels.fault(x, wanted, limit, emulated()[name])
-            check = dataclasses.replace(check, passed=not reason, reason=reason)
-        checks[name] = criteria.with_pcc(check)
+        if limit := criteria.tolerance_of(name) or criteria.noise_at_pcc:
+            checks[name] = criteria.with_pcc(within(x, wanted, limit))
+            continue
+        check = check_output(x, wanted, criteria.bound or usual_tolerance(tested.dtype))
+        if not check and name in emulated():
+            limit = criteria.bound or max(usual_tolerance(tested.dtype), _explained(emulated()[name], wanted))
+            check = check_output(x, wanted, limit, emulated()[name])
+        checks[name] = check if criteria.bound or criteria.pcc else _good_enough(check, x, wanted)
+        checks[name] = criteria.with_pcc(checks[name])
     return checks
+
+
+def _good_enough(check: Check, found: np.ndarray, wanted: np.ndarray) -> Check:
+    """Leave undecided an output that is faithful to its format, and may yet be of no use."""
+    if not check.passed:
+        return check
+    advice = "which its format explains: give tolerance, pcc or metric to say whether that will do"
+    if (check.rel_l2 or 0) > tolerances.LARGE:
+        reason = f"its output errs by {wording.share(check.rel_l2 or 0)}, {advice}"
+        return dataclasses.replace(check, passed=False, undecided=True, reason=reason)
+    if check.rel_l2 and (lost := lost_slice(found.reshape(wanted.shape), wanted)):
+        return dataclasses.replace(check, passed=False, undecided=True, is_lost=True, reason=f"{lost}, {advice}")
+    return check
 
 
 def _without_fast_path(expected: Arrays, reference: Reference) -> Arrays | None:
@@ -133,31 +166,36 @@ def _without_fast_path(expected: Arrays, reference: Reference) -> Arrays | None:
     return {name: plain[name].reshape(x.shape) if name in plain else x for name, x in expected.items()}
 
 
-def check_output(found: np.ndarray, wanted: np.ndarray, tolerance: float) -> Check:
+def check_output(found: np.ndarray, wanted: np.ndarray, tolerance: float, emulated: np.ndarray | None = None) -> Check:
     """Check one output. Rounding decides near ties, so a share of `tolerance` of its integers may differ."""
     if found.squeeze().shape == wanted.squeeze().shape:  # ttnn has no tensor of under two axes
         found = found.reshape(wanted.shape)
-    check = check_close(found, wanted, tolerance)
+    check = dataclasses.replace(check_close(found, wanted, tolerance, emulated=emulated), limit=tolerance)
     if check.flipped is None:
         return check
     passed = check.flipped <= tolerance
-    return Check(passed, "" if passed else check.reason, flipped=check.flipped)
+    fields = {"flipped": check.flipped, "first_difference": check.first_difference, "limit": tolerance}
+    return Check(passed, "" if passed else check.reason, **fields)  # type: ignore[arg-type]
+
+
+def within(found: np.ndarray, wanted: np.ndarray, limit: float) -> Check:
+    """Hold an output to a limit that the user has stated, and to nothing else."""
+    check = check_output(found, wanted, limit)
+    if check.rel_l2 is not None and check.rel_l2 <= limit:
+        return dataclasses.replace(check, passed=True, reason="")
+    return check
 
 
 def _explained(emulated: np.ndarray, wanted: np.ndarray) -> float:
-    """Return the tolerance that an emulation's output asks for."""
-    check = check_close(emulated, wanted)
-    if check.flipped is not None:
-        return tolerances.EMULATION_FACTOR * check.flipped
-    worst_slice = max(check.worst_row or 0, check.worst_channel or 0) / tolerances.SLICE_FACTOR
-    errors = [check.rel_l2 or 0, worst_slice]
-    if check.rel_l2 is not None and channels.fault(emulated, wanted, tolerances.DEFAULT):  # the format loses one
-        errors += [error / tolerances.CHANNEL_FACTOR for error in channels.suspects(emulated, wanted, 0).values()]
-    return tolerances.EMULATION_FACTOR * max(errors)
+    """Return the tolerance that an emulation's output asks for. No format explains that the answer is lost."""
+    check = errors_of(emulated, wanted)
+    if check.flipped is not None:  # more than that must be shown to come from a near tie
+        return min(tolerances.EMULATION_FACTOR * check.flipped, tolerances.LARGE)
+    return min(tolerances.EMULATION_FACTOR * (check.rel_l2 or 0), tolerances.MOST)
 
 
 def _pairs(found: Arrays, expected: Arrays, tested: Adapter) -> Arrays:
-    """Return the port's outputs under the reference's names: by name where they share them, or else in order."""
+    """Pair the port's outputs with the reference's: by name where they share them, or else in order."""
     if found.keys() == expected.keys() or (tested.may_omit_outputs and found.keys() <= expected.keys()):
         return found
     for names in (list(expected), [name for name in expected if IN_OBJECT not in name]):

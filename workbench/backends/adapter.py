@@ -2,13 +2,14 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from workbench.backends import emulation
 from workbench.backends.emulation import Formats, Weight
+from workbench.backends.recording import Value
 from workbench.backends.state import Tick
 from workbench.core import arrays
 from workbench.core.errors import RunWarning, WorkbenchError
@@ -21,6 +22,7 @@ Graph = Mapping[str, Sequence[str]]  # tap: the taps that its module reads
 ROOT = "(whole model)"
 INPUT = " (input)"  # after a module's name: the tap is what it was given
 IN_OBJECT = "->"  # in an output's name: it was found among the attributes of an object, such as a cache
+DECISION = "(a decision)"  # among a tap's sources: integers or booleans that were computed from floats
 MOST_DEPTH = 3
 
 
@@ -30,8 +32,15 @@ class Origin(NamedTuple):
     module: str
     made_by: str  # the module whose code computed it: for an input, the caller
     is_input: bool = False
-    call: str = ""  # the module's name, with the number of the call
     path: str = ""  # its place among the module's inputs or outputs
+
+    @property
+    def is_output(self) -> bool:
+        """Tell whether it is an output of the whole model."""
+        return self.module == ROOT and not self.is_input
+
+
+Visit = Callable[[str, Origin, np.ndarray], np.ndarray | None]  # of a tap. It may return an array to go on from
 
 
 class Adapter:
@@ -41,21 +50,17 @@ class Adapter:
     has_values = True  # the mock computes only zeros
     may_omit_outputs = False
     runs_here = False  # so that it can be given other inputs
-    guesses_taps = False  # its tensors were matched to taps by names or values, and not taken at modules
-    matched_by_value = False  # and that was by their values alone
     shares_draws = False  # if it draws random numbers as the reference does, it gets the same ones
     assumed_dtype = False  # its format was guessed from its values
     open_question = ""  # what else was guessed, on which a wrong result may rest, and what to give to decide it
     fidelity: str | None = None  # the lowest math fidelity of its products, if it is for Tenstorrent
+    is_fidelity_stated = False  # by the user, in place of what its ops say
     declared: tuple[Formats, str] | None = None  # by a policy: the formats of its weights, and of its activations
 
     def __init__(self, name: str, dtype: str) -> None:
         self.name = name
         self.dtype = dtype
         self.notes: list[RunWarning] = []  # what the user should know of how it was run
-        self.nodes: dict[str, str] = {}  # in an ONNX graph, the node behind each tap
-        self.products: set[str] = set()  # the taps whose node is a product, into which other modules may be folded
-        self.hidden_by: dict[str, str] = {}  # for a tap that follows a Loop or If whose inside has none, that node
 
     @property
     def labels(self) -> Row:
@@ -112,13 +117,13 @@ class Adapter:
         """Tell whether it is other code than the reference's, and not just that in another format."""
         return True
 
-    def has_same_ops(self, reference: "Reference") -> bool:
-        """Tell whether it is known to round where an emulation of the reference does."""
-        return False
-
-    def taps(self, like: "Reference") -> Arrays:
-        """One plain run's taps, under the names and in the layouts of those of `like`."""
+    def record(self, known: Collection[str]) -> tuple[list[Value], Arrays]:
+        """Return the values of one run, and its outputs. A value has any of the `known` taps that the port calls it."""
         raise NotImplementedError
+
+    def record_compiled(self) -> tuple[list[Value], Arrays] | None:
+        """Do the same for its compiled code, which `record` runs uncompiled. None if it has none."""
+        return None
 
     def rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
         """The formats, of the reference's `weights` and of activations, that explain this port's error."""
@@ -138,10 +143,6 @@ class Adapter:
         """The same pair without the rounding, under which a small fault would hide. None where it cannot be had."""
         return None
 
-    def unrounded_taps(self, like: "Reference", found: Arrays) -> set[str]:
-        """Of a quantised port's taps, those that it still computes in float32, where no rounding hides a fault."""
-        return set()
-
     def other_settings(self, reference: "Reference") -> dict[str, str]:
         """By the reference's module, how this port's is known to be set up otherwise."""
         return {}
@@ -156,15 +157,26 @@ class Reference(Adapter):
     runs_here = True
     came_in_train_mode = False  # and runs in eval mode
     rounds_each_op = False  # in its emulations
-    repeatable = False  # two calls were seen to give the same taps
     tick: Tick
     args: tuple[Any, ...]  # of that tick, in the form that it takes
     kwargs: dict[str, Any]
 
+    def walk(self, visit: Visit, known: Collection[str] | None = None) -> None:
+        """Run, and give `visit` each tap in turn. `known` are those that an earlier walk has found."""
+        raise NotImplementedError
+
     @functools.cached_property
     def tapped(self) -> tuple[Arrays, dict[str, Origin]]:
         """Its own taps, and where each is from."""
-        return self.discover()
+        taps: Arrays = {}
+        origins: dict[str, Origin] = {}
+
+        def keep(tap: str, origin: Origin, x: np.ndarray) -> None:
+            taps[tap] = x
+            origins[tap] = origin
+
+        self.walk(keep)
+        return taps, origins
 
     @property
     def has_fast_path(self) -> bool:
@@ -173,29 +185,29 @@ class Reference(Adapter):
     def tapped_outputs(self) -> Arrays:
         """Its outputs in that run, which is not compiled and takes no fast path."""
         taps, origins = self.tapped
-        roots = [tap for tap, origin in origins.items() if origin.module == ROOT and not origin.is_input]
+        roots = [tap for tap, origin in origins.items() if origin.is_output]
         return {output_name(origins[tap].path): taps[tap] for tap in roots}
 
-    def discover(self) -> tuple[Arrays, dict[str, Origin]]:
-        raise NotImplementedError
+    @functools.cached_property
+    def traced(self) -> Graph:
+        """What each tap was computed from: other taps, and any decision. By default they are a chain."""
+        names = list(self.tapped[0])
+        return self._with_decisions({name: names[max(i - 1, 0) : i] for i, name in enumerate(names)})
 
-    def taps(self, like: "Reference", injected: Arrays | None = None) -> Arrays:
-        """Return its taps. One that is `injected` is recorded and then replaced, so the next shows its own error."""
-        raise NotImplementedError
+    def _with_decisions(self, graph: Graph) -> Graph:
+        """Where the ops between taps are not seen, take each tap of integers that reads floats for a decision."""
+        kinds = {tap: x.dtype.kind for tap, x in self.tapped[0].items()}
+        choices = [tap for tap in graph if kinds.get(tap, "f") in "biu" and "f" in map(kinds.get, graph[tap])]
+        return {**graph, **{tap: [*graph[tap], DECISION] for tap in choices}}
 
     def graph(self) -> Graph:
-        """The taps that each tap reads. By default they are a chain."""
-        names = list(self.tapped[0])
-        return {name: names[max(i - 1, 0) : i] for i, name in enumerate(names)}
+        """Return the taps that each tap reads."""
+        taps = self.tapped[0]
+        return {tap: [name for name in self.traced.get(tap, ()) if name in taps] for tap in taps}
 
     def decisions(self) -> set[str]:
         """Return the taps that a discrete choice on floats goes into, such as a threshold, a top-k or an argmax."""
-        graph = self.graph()
-        return {tap for tap, x in self.tapped[0].items() if x.dtype.kind in "biu" and graph.get(tap)}
-
-    def wide_taps(self) -> set[str]:
-        """Return the taps of the inputs that the model keeps in float32, whatever its weights' format."""
-        return set()
+        return {tap for tap, sources in self.traced.items() if DECISION in sources}
 
     def lookalikes(self, found: Arrays) -> dict[str, str]:
         """Say, by tap, where a port's values are those of the module with another usual setting."""
@@ -234,7 +246,7 @@ class Reference(Adapter):
         other.tick = tick
         other.args = args
         other.kwargs = kwargs
-        for name in ("tapped", "traced", "tensors", "flat", "work"):
+        for name in ("tapped", "traced", "flat", "_walker", "work"):
             vars(other).pop(name, None)
         return other
 
@@ -243,14 +255,18 @@ class Reference(Adapter):
         return self
 
     def explaining(self, tested: Adapter) -> "Reference":
-        """Itself, emulated in the formats of `tested`: what a correct port in those formats would give."""
-        chosen, activations = tested.rounding(self.weights())
-        key = (*chosen.items(), activations, tested.fidelity)
+        """Emulate it in the formats of `tested`, for what a correct port would give."""
+        return self.emulation_in(*tested.rounding(self.weights()), tested.fidelity)
+
+    def emulation_in(self, chosen: Formats, activations: str, fidelity: str | None) -> "Reference":
+        key = (*chosen.items(), activations, fidelity)
         if key not in self._emulations:
             self._emulations[key] = self.emulated(chosen, activations)
-            self._emulations[key].fidelity = tested.fidelity
         emulated = self._emulations[key]
-        return self if emulated.numerics == "native" else emulated.at(self.tick)
+        if emulated.numerics == "native":
+            return self
+        emulated.fidelity = fidelity
+        return emulated.at(self.tick)
 
     @functools.cached_property
     def _emulations(self) -> dict[object, "Reference"]:
@@ -292,7 +308,7 @@ def named_outputs(tree: Any, prefix: str = "", depth: int = 0) -> Arrays:
 def root_taps(outputs: Arrays, like: Reference) -> Arrays:
     """Return a port's outputs as the taps of the whole model, where it has as many as the reference."""
     origins = like.tapped[1]
-    names = [tap for tap, origin in origins.items() if origin.module == ROOT and not origin.is_input]
+    names = [tap for tap, origin in origins.items() if origin.is_output]
     by_path = {output_name(origins[tap].path): tap for tap in names}
     if outputs.keys() <= by_path.keys():
         return {by_path[name]: x for name, x in outputs.items()}

@@ -1,12 +1,9 @@
 """Where in a user's model an error was raised."""
 
-import sys
 import traceback
 from pathlib import Path
 
-from workbench.backends import reach
-
-LIBRARIES = ("workbench", "torch", "jax", "jaxlib", "ttnn", "numpy", *sys.stdlib_module_names)
+from workbench.backends import reach, recording
 
 
 def where(error: BaseException, model: object) -> str:
@@ -17,6 +14,6 @@ def where(error: BaseException, model: object) -> str:
         owner = frame.f_locals.get("self")
         if paths.get(id(owner)):
             part = f" in {paths[id(owner)]} ({type(owner).__name__})"
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in LIBRARIES:
+        if recording.package_of(frame) not in recording.LIBRARIES:
             line = f" at {Path(frame.f_code.co_filename).name}:{number}"
     return part + line

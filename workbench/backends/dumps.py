@@ -13,6 +13,7 @@ import numpy as np
 import pydantic
 import yaml
 
+from workbench.backends.recording import Value
 from workbench.core import arrays, formats
 from workbench.core.errors import WorkbenchError, nearest, one_line, require
 from workbench.core.host import files
@@ -102,12 +103,30 @@ def require_known(names: Mapping[str, str], known: Collection[str]) -> None:
             raise WorkbenchError(f"tap_names maps {theirs} to {ours}, which is no tap of the reference: {advice}")
 
 
+def reference_name(theirs: str, names: Mapping[str, str]) -> str:
+    return names.get(theirs, re.sub(r"^(io\.)?(tap\.)?", "", str(theirs)))
+
+
+def contiguous(x: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(x, np.float32 if x.dtype == np.float16 else None)
+
+
+def values_of(taps: Mapping[str, np.ndarray]) -> list[Value]:
+    """List a dump's values. Hooks store one tensor under several names, one after the other."""
+    values: list[Value] = []
+    for tap, x in taps.items():
+        if not values or not np.array_equal(values[-1].data, x):
+            values.append(Value(contiguous(x), tap))
+        values[-1].taps.append(tap)
+    return values
+
+
 def rename(taps: Mapping[str, Any], names: Mapping[str, str], aliases: Mapping[str, str]) -> dict[str, np.ndarray]:
     """The taps on the host, under the reference's names. `aliases` apply once a leading `io.` or `tap.` is off."""
     named: dict[str, str] = {}
     for theirs in taps:
-        bare = re.sub(r"^(io\.)?(tap\.)?", "", str(theirs))
-        ours = names.get(theirs, aliases.get(bare, bare))
+        ours = reference_name(theirs, names)
+        ours = ours if theirs in names else aliases.get(ours, ours)
         if ours in named:
             raise WorkbenchError(f"{named[ours]} and {theirs} both stand for the tap {ours}")
         named[ours] = theirs

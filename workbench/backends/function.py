@@ -2,25 +2,27 @@
 
 import collections
 import contextlib
+import functools
 import inspect
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from workbench.backends import crashes, dumps, emulation
+from workbench.backends import crashes, dumps, emulation, recording
 from workbench.backends.adapter import (
     ROOT,
     Adapter,
     Arrays,
+    Graph,
     Origin,
     Reference,
+    Visit,
     named_outputs,
     output_name,
-    root_taps,
 )
 from workbench.backends.inputs import Parameters, signature_of
+from workbench.backends.recording import Value
 from workbench.backends.state import Tick
 from workbench.backends.stateful import Stateful
 from workbench.core import arrays, formats, objects
@@ -101,12 +103,6 @@ class FunctionAdapter(Stateful):
     def failure(self, error: Exception) -> str:
         return f"{self.name} fails{crashes.where(error, self.fn)}: {type(error).__name__}: {self.session.reason(error)}"
 
-    def _run(self, tap: Tap | None = None) -> Arrays:
-        with self.running(), contextlib.ExitStack() as stack:
-            if tap and "jax" in sys.modules:  # under jit or scan, a tap would be given a tracer
-                stack.enter_context(sys.modules["jax"].disable_jit())
-            return self.read(self(*self.inputs(), tap))
-
     def at(self, tick: Tick) -> Self:
         other = self._with_inputs(tick, *tick.inputs)
         other.work = self.work
@@ -118,66 +114,110 @@ class FunctionAdapter(Stateful):
     def outputs(self, trace: Trace | None = None) -> Arrays | None:
         return super().outputs(trace) if self.has_values else None
 
-    def _record(self, injected: Arrays, hooks: Callable[[Tap], Any] = contextlib.nullcontext) -> tuple[Arrays, Arrays]:
-        """Return the taps and the outputs of a run. `hooks(tap)` is a context in which other code calls `tap`."""
-        taps: Arrays = {}
-        calls: collections.Counter[str] = collections.Counter()
-
-        def tap(name: str, x: Any) -> Any:
-            calls[name] += 1
-            name = str(name) if calls[name] == 1 else f"{name} #{calls[name]}"
-            taps[name] = np.array(arrays.to_numpy(x), ndmin=1)
-            if name in injected and injected[name].size == taps[name].size:
-                return self.session.write(self.session.upload(x), injected[name].reshape(tuple(x.shape)))
-            return x
-
-        with hooks(tap):
-            return taps, self._run(tap)
-
     def fitted(self, x: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         return dumps.fit_output(x, wanted)
 
-    def discover(self) -> tuple[Arrays, dict[str, Origin]]:
-        taps, outputs = self._record({})
-        origins = {tap: Origin(tap, tap) for tap in taps}
+    def numbering(self, names: Mapping[str, str]) -> Callable[[str], str]:
+        """Return a function that gives a tap of the port's the reference's name, with the number of its call."""
+        calls: collections.Counter[str] = collections.Counter()
+
+        def numbered(name: str) -> str:
+            calls[name] += 1
+            own = str(name) if calls[name] == 1 else f"{name} #{calls[name]}"
+            return dumps.reference_name(own, names)
+
+        return numbered
+
+    def record(self, known: Collection[str]) -> tuple[list[Value], Arrays]:
+        dumps.require_known(self.names if self.tap_parameter else {}, known)
+        numbered = self.numbering(self.names)
+        values: list[Value] = []
+
+        def tap(name: str, x: Any) -> Any:
+            values.append(Value(np.array(arrays.to_numpy(x), ndmin=1), recording.running_line(), [numbered(name)]))
+            return x
+
+        with self.running():
+            if self.session.framework == "jax":
+                values, result = _recorder("jax").record(self, self.inputs(), numbered)
+            elif self.session.framework == "torch":
+                values, result = _recorder("torch").record(self, self.inputs(), self.fn, self.names, known, numbered)
+            else:
+                result = self(*self.inputs(), tap)
+            return values, self.read(result)
+
+    def walk(self, visit: Visit, known: Collection[str] | None = None) -> None:
+        self._walk(visit, known, {})
+
+    def _walk(self, visit: Visit, known: Collection[str] | None, graph: dict[str, list[str]]) -> None:
+        numbered = self.numbering(self.names)
+
+        def tap(name: str, x: Any) -> Any:
+            own = numbered(name)
+            other = visit(own, Origin(str(name), str(name)), np.array(arrays.to_numpy(x), ndmin=1))
+            return x if other is None else self.session.write(self.session.upload(x), other.reshape(tuple(x.shape)))
+
+        with self.running():
+            if self._has_torchs_taps:
+                _recorder("torch").walk(self._as_returned, self.inputs(), self.fn, visit, known)
+                return
+            if self.session.framework == "jax":
+                result = _recorder("jax").walk(self, self.inputs(), visit, graph, bool(self.tap_parameter))
+            else:
+                result = self(*self.inputs(), tap)
+            outputs = self.read(result)
         for i, (path, x) in enumerate(outputs.items()):
-            tap = f"{ROOT}[{path}]" if i else ROOT
-            taps[tap] = np.atleast_1d(x)
-            origins[tap] = Origin(ROOT, ROOT, path=path)
-        return taps, origins
+            visit(f"{ROOT}[{path}]" if i else ROOT, Origin(ROOT, ROOT, path=path), np.atleast_1d(x))
 
-    def taps(self, like: Reference, injected: Arrays | None = None) -> Arrays:
-        return self._conformed(*self._record(injected or {}), like, self.names)
+    @property
+    def _has_torchs_taps(self) -> bool:
+        """Tell whether its taps are its modules or its ops. Its own, if it has any, come first."""
+        return self.session.framework == "torch" and not self.tap_parameter and bool(self.work.costs)
 
-    def _conformed(self, taps: Arrays, outputs: Arrays, like: Reference, names: Mapping[str, str]) -> Arrays:
-        found = conform(taps, like, names, self.name) if taps else {}
-        return conform(root_taps(outputs, like), like, {}, None) | found
+    def _as_returned(self, args: Any, kwargs: Any) -> Any:
+        result = self(args, kwargs)
+        return self.from_device(result) if self.from_device else result
+
+    @functools.cached_property
+    def traced(self) -> Graph:
+        if self._has_torchs_taps:
+            with self.running():
+                return _recorder("torch").graph_of(self._as_returned, self.inputs(), self.fn, self.tapped[0])
+        names = list(self.tapped[0])
+        graph = {name: names[max(i - 1, 0) : i] for i, name in enumerate(names)}
+        if self.session.framework == "jax":
+            self._walk(lambda *_: None, None, graph)
+        return self._with_decisions(graph)
+
+
+def _recorder(framework: str) -> Any:
+    return require(f"workbench.backends.{framework}.record", framework)
 
 
 class DumpAdapter(Adapter):
     """Taps that were saved elsewhere, from a run on the reference's inputs."""
 
     may_omit_outputs = True
-    guesses_taps = True
 
-    def __init__(self, dump: Arrays, source: str, like: Reference, dtype: str | None) -> None:
-        self.found = conform(dump, like, {}, source)
-        self.origins = like.tapped[1]
+    def __init__(self, dump: Arrays, like: Reference, dtype: str | None) -> None:
+        wanted, self.origins = like.tapped
+        self.found = dumps.rename(dump, {}, {"output": ROOT} if "output" not in wanted else {})
+        self.found = {tap: x if x.dtype.kind == "c" else dumps.numbers(tap, x) for tap, x in self.found.items()}
         super().__init__("the dump", dtype or dumps.narrowest_format(self.found))
         self.assumed_dtype = dtype is None
         if dtype is None:
             text = f"the dump is judged as {self.dtype}, which holds its values; give dtype if its weights are smaller"
             self.notes.append(RunWarning("assumed_dtype", text))
 
-    def outputs(self, trace: Trace | None = None) -> Arrays | None:
-        found = {}
-        for tap, origin in self.origins.items():
-            if tap in self.found and origin.module == ROOT and not origin.is_input:
-                found[output_name(origin.path)] = self.found[tap]
-        return found or None
+    def fitted(self, x: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        return dumps.fit_output(x, wanted)
 
-    def taps(self, like: Reference) -> Arrays:
-        return self.found
+    def outputs(self, trace: Trace | None = None) -> Arrays:
+        roots = {tap: origin for tap, origin in self.origins.items() if origin.is_output}
+        return {output_name(origin.path): self.found[tap] for tap, origin in roots.items() if tap in self.found}
+
+    def record(self, known: Collection[str]) -> tuple[list[Value], Arrays]:
+        return dumps.values_of(self.found), self.outputs()
 
 
 def with_dumps_inputs(reference: Reference, dump: Arrays, names: Mapping[str, str]) -> tuple[Reference, Arrays]:
@@ -217,20 +257,6 @@ def _names_of_inputs(reference: Reference) -> dict[int, list[str]]:
     if len(given) == 1 and "input" not in inner:
         names[id(*given.values())].append("input")
     return names
-
-
-def conform(taps: Mapping[str, Any], like: Reference, names: Mapping[str, str], source: str | None) -> Arrays:
-    """Under the reference's names, and in its layouts. With a `source` to name, at least one tap must be known."""
-    wanted, origins = like.tapped
-    dumps.require_known(names, wanted)
-    found = dumps.rename(taps, names, {"output": ROOT} if "output" not in wanted else {})
-    if source:
-        dumps.require_a_tap(found, wanted, source)
-    for tap in found.keys() & wanted.keys():
-        x = found[tap] if found[tap].dtype.kind == "c" else dumps.numbers(tap, found[tap])
-        is_output = origins[tap].module == ROOT and not origins[tap].is_input
-        found[tap] = dumps.fit_output(x, wanted[tap]) if is_output else dumps.fit(x, wanted[tap])
-    return found
 
 
 def _on_host(x: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from workbench.backends import reach
 from workbench.backends.adapter import Arrays, Reference
+from workbench.backends.recording import Value
 from workbench.backends.state import Call, Changes, State
 from workbench.core import objects
 from workbench.core.errors import RunWarning, WorkbenchError, require
@@ -99,6 +100,12 @@ class Stateful(Reference):
     def is_compiled(self) -> bool:
         """Tell whether a watched call went through code that torch.compile would have run."""
         return self.state.is_compiled and self.numerics == "native"
+
+    def record_compiled(self) -> tuple[list[Value], Arrays] | None:
+        if not self.is_compiled:
+            return None
+        with self.running(watch_ops=False), _torch("record").recording_compiled() as values:
+            return values, self.read(self(*self.inputs()))
 
     def capture(self) -> Trace | None:
         reset = self.state.reset_between_samples(self._rehearse)

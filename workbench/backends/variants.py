@@ -98,6 +98,15 @@ def alone(model: Any, inputs: Any, sessions: Sessions, options: Options) -> Adap
     return adapter
 
 
+def as_port(port: Any, inputs: Any, sessions: Sessions, options: Options) -> Adapter:
+    """Adapt a port whose reference does not run."""
+    if port is None:
+        raise WorkbenchError("the model is a dump, so give a port")
+    tested = alone(port, inputs, sessions, options)
+    tested.names = options.tap_names or {}  # type: ignore[attr-defined]
+    return tested
+
+
 def reference_of(
     model: Any, inputs: Any, sessions: Sessions, stays: bool = False, conversions: Conversions | None = None
 ) -> Reference:
@@ -150,6 +159,7 @@ def tested_against(reference: Reference, port: Any, sessions: Sessions, options:
         if not is_for_tt and not (tested.numerics == "emulated" and _is_torch(tested)):
             raise WorkbenchError("fidelity is for a ttnn port, its dump, or a torch module in a dtype such as bfp8_b")
         tested.fidelity = options.fidelity
+        tested.is_fidelity_stated = True
     return tested
 
 
@@ -162,6 +172,7 @@ def _adapted(reference: Reference, port: Any, sessions: Sessions, options: Optio
         graph = _onnx().read(Path(port).expanduser(), reference.named_inputs(), sessions.main)
         graph.name_inputs = lambda inputs: reference.on(*inputs).named_inputs()
         graph.question_other_orders(reference)
+        graph.has_same_names = isinstance(reference, type(graph))
         graph.names = options.tap_names or {}
         graph.name = f"port in {graph.dtype}"
         if options.policy and graph.dtype != "float32":
@@ -186,7 +197,7 @@ def with_dump(reference: Reference, port: Any, options: Options) -> tuple[Refere
     taps = dumps.read(port)
     reference, taps = with_dumps_inputs(reference, taps, options.tap_names or {})
     dumps.require_known(options.tap_names or {}, {*reference.tapped[0], *reference.named_inputs(), "input"})
-    dump = DumpAdapter(taps, "the dump" if isinstance(port, Mapping) else str(port), reference, options.dtype)
+    dump = DumpAdapter(taps, reference, options.dtype)
     dump.fidelity = options.fidelity
     return reference, _judged_by_policy(dump, reference, options)
 

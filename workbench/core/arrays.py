@@ -31,6 +31,11 @@ def to_numpy(x: Any) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
+def width(x: np.ndarray) -> int:
+    """Return the length of the last axis that has more than one place."""
+    return next((n for n in reversed(x.shape) if n > 1), 1)
+
+
 def copied(x: Any) -> Any:
     """Copy a tensor that its owner may write to again, as a loader does. Other frameworks' cannot be written to."""
     if isinstance(x, np.ndarray):

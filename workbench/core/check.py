@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core import arrays, channels, masks, tolerances, wording
+from workbench.core import arrays, masks, slices, tolerances, wording
 from workbench.core.errors import WorkbenchError, one_line
 
+STATUSES = ("ok", "undecided", "wrong")
 PIECE = 1 << 15  # values that are compared at a time, so that they stay in the cache
 
 
@@ -27,6 +28,9 @@ class Check:
     worst_row: float | None = None
     worst_channel: float | None = None
     flipped: float | None = None  # of integers, the share that differs
+    first_difference: tuple[int, ...] | None = None  # and the place of the first that does, along the last axis
+    limit: float | None = None  # that a port's check applied
+    is_lost: bool = False  # a whole channel is
     undecided: bool = False  # it has not passed, but to call it wrong would rest on a guess
     against_itself: bool = False  # as a replay is checked against eager: it can fail, and proves nothing right
 
@@ -50,11 +54,13 @@ class Check:
         return display.html_table([dataclasses.asdict(self) | {"reason": self.reason or None}])
 
 
-def check_close(actual: Any, reference: Any, tolerance: float = tolerances.DEFAULT) -> Check:
-    """Judge shape, NaNs, masks, relative L2 error, the worst row and the worst channel (the last axis).
+def check_close(
+    actual: Any, reference: Any, tolerance: float = tolerances.DEFAULT, *, emulated: np.ndarray | None = None
+) -> Check:
+    """Judge shape, NaNs, masks, the relative L2 error, and each slice of each axis against its own variation.
 
-    Each channel of a last axis of up to 32 is also judged on its own scale, unless its error is only noise.
     Integers must be equal. Tuples, lists, dicts and dataclasses are judged member by member, and give the worst.
+    `emulated` is what rounding alone gives, where that is known: a slice may then err as it does there.
     """
     if _has_members(actual) or _has_members(reference):
         return _check_members(actual, reference, tolerance)
@@ -70,7 +76,7 @@ def check_close(actual: Any, reference: Any, tolerance: float = tolerances.DEFAU
             return Check(False, f"{side} has {int(np.isnan(x).sum())} of {x.size} values that are NaN")
     if _are_integers(a, b):
         return _check_integers(a, b)
-    return _check_floats(a, b, tolerance)
+    return _check_floats(a, b, tolerance, emulated if emulated is not None and emulated.shape == b.shape else None)
 
 
 def errors_of(actual: Any, reference: Any) -> Check:
@@ -82,9 +88,17 @@ def errors_of(actual: Any, reference: Any) -> Check:
     return _measure(actual, reference, math.inf, correlate=False)
 
 
+def lost_slice(actual: np.ndarray, reference: np.ndarray) -> str:
+    """Describe a channel, or another slice, of which little is left."""
+    if reference.dtype.kind != "f":
+        return ""
+    masked = masks.find(reference)
+    return slices.lost(*(x if masked is None else np.where(masked, 0, x) for x in (actual, reference)))
+
+
 def worst(checks: Mapping[str, Check]) -> Check:
     """The one that failed by most, or else the one with the largest error. Its reason starts with its name."""
-    name = max(checks, key=lambda name: (not checks[name].passed, checks[name].rel_l2 or 0))
+    name = max(checks, key=lambda name: (STATUSES.index(checks[name].status), checks[name].rel_l2 or 0))
     check = checks[name]
     if check.passed or not name:
         return check
@@ -141,12 +155,15 @@ def _are_integers(a: np.ndarray, b: np.ndarray) -> bool:
 
 def _check_integers(a: np.ndarray, b: np.ndarray) -> Check:
     differing = int(np.count_nonzero(a != b))
-    reason = f"{differing:,} of {a.size:,} integers differ" if differing else ""
     figures = _measure(a.astype(np.float64), b.astype(np.float64), math.inf)
-    return dataclasses.replace(figures, passed=not differing, reason=reason, flipped=differing / a.size)
+    if not differing:
+        return dataclasses.replace(figures, flipped=0.0)
+    first = tuple(min(np.argwhere(np.atleast_1d(a != b)).tolist(), key=lambda place: place[-1]))
+    reason = f"{differing:,} of {a.size:,} integers differ, the first at {list(first)}"
+    return dataclasses.replace(figures, passed=False, reason=reason, flipped=differing / a.size, first_difference=first)
 
 
-def _check_floats(a: np.ndarray, b: np.ndarray, tolerance: float) -> Check:
+def _check_floats(a: np.ndarray, b: np.ndarray, tolerance: float, emulated: np.ndarray | None) -> Check:
     a, b = (x if x.dtype in (np.float32, np.float64) else x.astype(np.float64) for x in (a, b))
     masked = masks.find(b)
     if masked is not None:
@@ -156,31 +173,27 @@ def _check_floats(a: np.ndarray, b: np.ndarray, tolerance: float) -> Check:
             return Check(False, f"{missed:,} of the {int(masked.sum()):,} places that the reference masks differ")
         a = np.where(masked, 0, a)
         b = np.where(masked, 0, b)
+        emulated = None if emulated is None else np.where(masked, 0, emulated)
     if bad := int(np.isinf(a).sum()):
         return Check(False, f"the result has {bad} of {a.size} values that are infinite where the reference's are not")
-    return _measure(a, b, tolerance)
+    check = _measure(a, b, tolerance)
+    if check.passed and check.max_abs and tolerance < math.inf:
+        reason = slices.fault(a, b, tolerance, emulated)
+        return dataclasses.replace(check, passed=not reason, reason=reason)
+    return check
 
 
 def _measure(a: np.ndarray, b: np.ndarray, tolerance: float, correlate: bool = True) -> Check:
-    a = a.reshape(-1, channels.width(a))
+    a = a.reshape(-1, arrays.width(a))
     b = b.reshape(a.shape)
     sums = _Sums(a, b, correlate)
     norm_b, norm_error = (math.sqrt(x.sum()) for x in sums.by_channel)
     rel_l2 = math.inf if norm_error else 0.0
     if norm_b:
         rel_l2 = norm_error / norm_b
-    row, row_error = _worst_slice(*sums.by_row)
-    channel, channel_error = _worst_slice(*sums.by_channel)
-
-    limit = tolerance * tolerances.SLICE_FACTOR
-    if not rel_l2 <= tolerance:
-        reason = f"relative L2 error {rel_l2:.3g} is over {tolerance:.3g}"
-    elif not row_error <= limit:
-        reason = f"row {row} has a relative error of {row_error:.3g}, over {limit:.3g}"
-    elif not channel_error <= limit:
-        reason = f"channel {channel} has a relative error of {channel_error:.3g}, over {limit:.3g}"
-    else:
-        reason = channels.fault(a, b, tolerance)
+    row_error = _worst_slice(*sums.by_row)
+    channel_error = _worst_slice(*sums.by_channel)
+    reason = "" if rel_l2 <= tolerance else f"relative L2 error {rel_l2:.3g} is over {tolerance:.3g}"
     pcc, cosine = (sums.pcc(), sums.cosine()) if correlate else (None, None)
     return Check(not reason, reason, pcc, cosine, sums.max_abs, rel_l2, row_error, channel_error)
 
@@ -243,10 +256,10 @@ def _cosine(products: np.ndarray) -> float | None:
     return float(np.clip(products[0, 1] / math.sqrt(products[0, 0]) / math.sqrt(products[1, 1]), -1, 1))
 
 
-def _worst_slice(reference_squares: np.ndarray, error_squares: np.ndarray) -> tuple[int, float]:
+def _worst_slice(reference_squares: np.ndarray, error_squares: np.ndarray) -> float:
     size, miss = np.sqrt(reference_squares), np.sqrt(error_squares)
     if not size.any():
-        return 0, math.inf if miss.any() else 0.0
+        return math.inf if miss.any() else 0.0
     # A slice near zero is judged against a typical one; the median ignores an outlier channel.
     relative = miss / np.maximum(size, 0.5 * np.median(size[size > 0]))
-    return int(relative.argmax()), float(relative.max())
+    return float(relative.max())

@@ -2,7 +2,8 @@
 
 Its multipliers take 5 significant bits of the second operand (the weights) and 7 of the first. LoFi makes one pass,
 over the leading bits of both. HiFi2 adds the rest of the second operand, and HiFi3 the rest of the first, after which
-only the product of the two rests is missing, which is under bf16's rounding.
+only the product of the two rests is missing, which is under bf16's rounding. Of a float32, no pass takes more than 11
+bits of the first operand and 10 of the second (tt-isa-documentation, SrcASrcB.md).
 """
 
 from collections.abc import Iterable
@@ -14,8 +15,8 @@ from workbench.core.roofline import FIDELITY_PASSES
 
 ALL = 24
 # fidelity: the significant bits that are used of the first operand, and of the second
-BITS = {"LoFi": (7, 5), "HiFi2": (7, ALL), "HiFi3": (ALL, ALL), "HiFi4": (ALL, ALL)}
-ERROR = {"LoFi": 0.026, "HiFi2": 0.004, "HiFi3": 0.0, "HiFi4": 0.0}  # that it adds to a product of Gaussian values
+BITS = {"LoFi": (7, 5), "HiFi2": (7, 10), "HiFi3": (11, 10), "HiFi4": (11, 10)}
+ERROR = {"LoFi": 0.026, "HiFi2": 0.004, "HiFi3": 0.001, "HiFi4": 0.001}  # that it adds to a product of Gaussian values
 
 
 def canonical(fidelity: object) -> str:

@@ -4,6 +4,7 @@ import numpy as np
 
 LEAST_FILL = 980.0  # -1000, less what an added logit or a rounding moves it by
 ENDLESS = 1e30  # the ends of float32's and bf16's ranges, and infinity
+HUGE = 1e8  # no measurement is so large, while a lone -1000 may be one
 FP16_MAX = 65504.0
 SPREAD = 0.02  # a fill that was added to the values, and not put in their place, varies by this share
 GAP = 8  # fills are this many times larger than every other value
@@ -25,7 +26,7 @@ def find(x: np.ndarray) -> np.ndarray | None:
         level = ~masked & (size >= (1 - 2 * SPREAD) * top)
         values = x[level]
         repeated = values.size >= MANY and values.min() == values.max()
-        if not (repeated or is_fill(values).all()):
+        if not (repeated or (is_fill(values).all() and (values.size > 2 or top >= HUGE))):
             break
         masked |= level
         if not masked.all() and GAP * size.max(where=~masked, initial=0) < top:
@@ -36,13 +37,14 @@ def find(x: np.ndarray) -> np.ndarray | None:
 
 
 def is_fill(x: np.ndarray) -> np.ndarray:
-    """True at the numbers that people mask with: the end of a format's range, or a large round number."""
+    """True at the numbers that people mask with: the end of a format's range, or a large power of ten."""
     size = np.abs(x.astype(np.float64))
     finite = np.clip(size, 1, ENDLESS)
+    power = finite / 10 ** np.rint(np.log10(finite))
+    is_power = (np.abs(power - 1) <= SPREAD) | (np.abs(finite / FP16_MAX - 1) <= SPREAD)
     digit = finite / 10 ** np.floor(np.log10(finite))
-    is_round = np.abs(digit / np.rint(digit) - 1) <= SPREAD
-    is_round |= np.abs(finite / FP16_MAX - 1) <= SPREAD
-    return (size >= ENDLESS) | (is_round & ((x <= -LEAST_FILL) | (x >= 1e8)))
+    is_sum = (size >= HUGE) & (np.abs(digit / np.rint(digit) - 1) <= SPREAD)  # of several masks
+    return (size >= ENDLESS) | is_sum | (is_power & (x <= -LEAST_FILL))
 
 
 def agree(actual: np.ndarray, reference: np.ndarray, tolerance: float) -> np.ndarray:

@@ -33,9 +33,9 @@ POLICY = 0.05  # of a policy whose file gives none
 BUDGET_FACTOR = 2  # a budget bounds the mean error, and one batch under a searched policy may err this many times that
 CHANGE = 0.01  # between two runs of one model, the most that any format's rounding accounts for
 SLICE_FACTOR = 8  # the worst row or channel may be this much worse than the whole
-CHANNEL_FACTOR = 2  # and a channel of a short last axis, on its own scale, this much
+CHANNEL_FACTOR = 2  # and any slice, against its own variation, this much
 EMULATION_FACTOR = 3  # an output may err this many times as much as the emulation of its format
-LARGE = 0.1  # an error that the format explains, and of which the user is still warned
+LARGE = 0.1  # an error that the format explains, and that is still undecided until the user states a limit
 MOST = 0.5  # beyond this no format explains an error: the answer is lost
 
 

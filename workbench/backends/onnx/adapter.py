@@ -2,20 +2,22 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from onnx import helper, numpy_helper
 
-from workbench.backends import dumps, emulation, matching
-from workbench.backends.adapter import ROOT, Arrays, Graph, Origin, Reference, output_name, root_taps
+from workbench.backends import dumps, emulation
+from workbench.backends.adapter import Arrays, Graph, Reference, Visit, output_name
 from workbench.backends.emulation import COARSE_INT8, Formats, Weight
-from workbench.backends.onnx import binding, graphs, loading, taps, unrolling
+from workbench.backends.onnx import binding, graphs, loading, unrolling
+from workbench.backends.onnx import record as recorder
+from workbench.backends.recording import Value
 from workbench.backends.state import Tick
-from workbench.core import arrays, wording
-from workbench.core.errors import RunWarning, WorkbenchError
+from workbench.core import arrays, tolerances, wording
+from workbench.core.errors import RunWarning, WorkbenchError, one_line
 from workbench.core.trace import Trace
 from workbench.core.work import Work
 
@@ -27,7 +29,7 @@ class OnnxAdapter(Reference):
     """`given` are the inputs, by the graph's names or else in its order."""
 
     may_omit_outputs = True
-    guesses_taps = True
+    has_same_names = True  # as its reference, which is then a graph too
 
     def __init__(self, model: Any, source: Path | None, given: Mapping[str, Any], session: Any) -> None:
         dtype = graphs.stored_format(model)
@@ -61,7 +63,7 @@ class OnnxAdapter(Reference):
             return
         expected = list((reference.outputs() or {}).values())
         self.loaded  # noqa: B018  # once, for all the copies below
-        near = matching.SAME.get(self.dtype, matching.ROUGHLY_SAME)
+        near = tolerances.of(self.dtype).output
         first = _distance(self, expected)
         if first <= near:
             return
@@ -135,10 +137,9 @@ class OnnxAdapter(Reference):
         named = zip(self.model.graph.output, values, strict=True)
         return {y.name: np.array(x) for y, x in named if arrays.is_tensor(x) and 0 not in x.shape}
 
-    def _values(self, model: Any, names: list[str], injected: Arrays | None = None) -> dict[str, Any]:
-        injected = injected or {}
+    def _values(self, model: Any, names: list[str]) -> dict[str, Any]:
         model = graphs.kept_in_fp16(model) if self._is_widened else model
-        values = self._load(graphs.exposed(model, names, injected))(self.feeds | injected)
+        values = self._load(graphs.exposed(model, names))(self.feeds)
         return dict(zip(names, values if len(names) > 1 else [values], strict=True))
 
     @functools.cached_property
@@ -146,84 +147,33 @@ class OnnxAdapter(Reference):
         """The graph as these inputs run it, with no loops or branches."""
         return unrolling.unrolled(self.model, self._values)
 
-    def _tensors(self, injected: Arrays) -> Arrays:
-        """Return every activation that is a tensor of numbers."""
-        values = self._values(self.flat, list(graphs.activations(self.flat)), injected)
-        return {
-            name: x for name, x in values.items() if isinstance(x, np.ndarray) and x.size and x.dtype.kind in "biuf"
-        }
-
-    @functools.cached_property
-    def tensors(self) -> Arrays:
-        return self._tensors({})
-
-    def discover(self) -> tuple[Arrays, dict[str, Origin]]:
-        nodes = graphs.activations(self.flat)
-        outputs = {y.name for y in self.model.graph.output}
-        origins = {}
-        for name in self.tensors:
-            module = taps.module_of(nodes[name])
-            origins[name] = Origin(ROOT if name in outputs else module, module, path=name)
-        return _as_taps(self.tensors), origins
-
-    def taps(self, like: Reference, injected: Arrays | None = None) -> Arrays:
-        if injected is not None:
-            assert isinstance(like, OnnxAdapter)
-            own = {name: x.astype(like.tensors[name].dtype) for name, x in injected.items()}
-            fitting = {name: x for name, x in own.items() if x.size == like.tensors[name].size}
-            return _as_taps(self._tensors({name: x.reshape(like.tensors[name].shape) for name, x in fitting.items()}))
-
-        wanted = like.tapped[0]
-        plain = taps.in_plain_layout(self.flat, self.tensors)
-        seen = graphs.after_quantising(self.flat)
-        tensors = {name: plain.get(seen.get(name, name), x) for name, x in plain.items()}
-        pairs = self._pairs(like, tensors)
-        nodes = graphs.activations(self.flat)
-        nodes |= {widened: nodes[name] for name, widened in seen.items()}
-        self.nodes = {tap: nodes[name].name or f"the {nodes[name].op_type} of {name}" for tap, name in pairs.items()}
-        self.products = {tap for tap, name in pairs.items() if taps.is_product(nodes[name])}
-        self.hidden_by = self._hiding(like, pairs, tensors)
-        # From the same run as the inner taps: with other fusions, a deep int8 graph rounds many values the other way.
-        outputs = {name: self.tensors.get(name, x) for name, x in self.outputs().items()}
-        found = root_taps(outputs, like) | {tap: tensors[name] for tap, name in pairs.items()}
-        return _as_taps({tap: matching.shaped(x, wanted[tap]) for tap, x in found.items()})
-
-    def _hiding(self, like: Reference, pairs: Mapping[str, str], tensors: Arrays) -> dict[str, str]:
-        """Return the closed node before each tap. One that is only the nearest by value shields nothing."""
-        wanted = like.tapped[0]
-        outputs = root_taps({y.name: y.name for y in self.model.graph.output}, like)
-        sure = set(pairs.values())
-        if self.matched_by_value:
-            sure = {name for tap, name in pairs.items() if matching.are_alike(tensors[name], wanted[tap])}
-        return unrolling.hiding(self.flat, {**outputs, **pairs}, sure)  # type: ignore[dict-item]
-
-    def _pairs(self, like: Reference, tensors: Arrays) -> dict[str, str]:
-        """Return the tensor that stands for each of the reference's taps."""
-        wanted, origins = like.tapped
-        dumps.require_known(self.names, wanted)
+    def record(self, known: Collection[str]) -> tuple[list[Value], Arrays]:
+        """Its outputs are from the same run: with other fusions, a deep int8 graph rounds many values the other way."""
+        values = self._values(self.flat, list(graphs.activations(self.flat)))
+        tensors = {name: x for name, x in values.items() if isinstance(x, np.ndarray) and x.size}
+        dumps.require_known(self.names, known)
         if unknown := [name for name in self.names if name not in tensors]:
             raise WorkbenchError(f"tap_names maps {unknown[0]}, which is no activation of {self.source}")
-        if isinstance(like, OnnxAdapter):
-            pairs = {name: name for name in wanted if name in tensors}
-        else:
-            pairs = matching.by_module(taps.steps(self.flat), tensors, wanted, origins)
-        pairs = matching.after_fusing(pairs, tensors, wanted)
-        inner = [tap for tap, origin in origins.items() if origin.module != ROOT]
-        if inner and not pairs.keys() & set(inner):
-            pairs |= matching.by_value(tensors, wanted, origins, self.dtype)
-            self.matched_by_value = True
-            text = "the export kept no names of the reference's, so its tensors were matched by their values"
-            self.notes.append(RunWarning("matched_by_value", text))
-        return pairs | {ours: theirs for theirs, ours in self.names.items()}
+        outputs = {y.name: tensors[y.name] for y in self.model.graph.output if y.name in tensors}
+        names = {name: name for name in tensors if name in known and self.has_same_names} | dict(self.names)
+        return recorder.values_of(self.flat, tensors, names), outputs
 
-    def unrounded_taps(self, like: Reference, found: Arrays) -> set[str]:
-        if self.dtype not in ("int8", "int4") or self.numerics != "native" or not isinstance(like, OnnxAdapter):
-            return set()
-        shared = {name for name in found if name in self.tensors and self.tensors[name].dtype != np.float16}
-        return graphs.left_in_float32(self.model, like.model, shared)
+    @functools.cached_property
+    def _walker(self) -> recorder.Walker:
+        return recorder.Walker(self.flat, self.session.create)
 
-    def graph(self) -> Graph:
-        return {name: graphs.reads(node) for name, node in graphs.activations(self.flat).items()}
+    def walk(self, visit: Visit, known: Collection[str] | None = None) -> None:
+        try:
+            with self.session.float32_products("float32"):
+                self._walker.walk(self.feeds, visit)
+        except WorkbenchError:
+            raise
+        except Exception as error:  # onnxruntime has its own kinds
+            raise WorkbenchError(f"{self.source or 'the graph'} fails: {one_line(str(error))}") from error
+
+    @functools.cached_property
+    def traced(self) -> Graph:
+        return self._with_decisions({name: graphs.reads(node) for name, node in graphs.activations(self.flat).items()})
 
     def weights(self) -> dict[str, Weight]:
         return graphs.weights(self.model)
@@ -279,10 +229,6 @@ class Emulated(OnnxAdapter):
         if weights.keys() == self.chosen.keys():
             return self.chosen, self.activations
         return super().own_rounding(weights)
-
-
-def _as_taps(tensors: Arrays) -> Arrays:
-    return {name: np.atleast_1d(dumps.numbers(name, x)) for name, x in tensors.items()}
 
 
 def _numpy_type(declared: Any) -> np.dtype:

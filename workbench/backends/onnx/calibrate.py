@@ -119,7 +119,7 @@ def _limits(reference: OnnxAdapter, tensors: Sequence[str], batches: Iterable[In
     """Return the largest size that each of those tensors reaches."""
     limits = dict.fromkeys(tensors, 0.0)
     if tensors:
-        graph = reference.session.load(graphs.exposed(reference.model, tensors, {}))
+        graph = reference.session.load(graphs.exposed(reference.model, tensors))
         for args, _ in batches:
             values = graph(*args)
             for name, x in zip(tensors, values if len(tensors) > 1 else [values], strict=True):

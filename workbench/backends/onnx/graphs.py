@@ -1,7 +1,7 @@
-"""Rewriting an ONNX graph: to show its inner tensors, to inject others, and to emulate formats."""
+"""Rewriting an ONNX graph: to show its inner tensors, and to emulate formats."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from workbench.core import formats
 
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Attention")
 SHAPE_ONLY = ("Shape", "Size")
-COMPUTED = " as computed"
 
 
 def reads(node: Any) -> list[str]:
@@ -43,17 +42,12 @@ def activations(model: Any) -> dict[str, Any]:
     return found
 
 
-def exposed(model: Any, names: Iterable[str], injected: Mapping[str, np.ndarray]) -> bytes:
-    """A graph whose outputs are those tensors. What reads one of `injected` reads an input of that name instead."""
+def exposed(model: Any, names: Iterable[str]) -> bytes:
+    """Return a graph whose outputs are those tensors."""
     model = copy.deepcopy(model)
-    graph = model.graph
-    for node in graph.node:
-        node.output[:] = [name + COMPUTED if name in injected else name for name in node.output]
-    for name, x in injected.items():
-        graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None))
-    del graph.output[:]
-    del graph.value_info[:]
-    graph.output.extend(onnx.ValueInfoProto(name=name + COMPUTED if name in injected else name) for name in names)
+    del model.graph.output[:]
+    del model.graph.value_info[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     return model.SerializeToString()
 
 
@@ -104,29 +98,6 @@ def after_quantising(model: Any) -> dict[str, str]:
         if node.op_type == "DequantizeLinear" and sources.get(node.input[0]) in live:
             seen[sources[node.input[0]]] = node.output[0]
     return seen
-
-
-def left_in_float32(model: Any, reference: Any, shared: set[str]) -> set[str]:
-    """Of the tensors that two graphs share, those that one plain node makes from others of them and from constants.
-
-    A quantiser may also correct a bias, so a constant of several values must be the reference's own.
-    """
-    originals = {tensor.name: tensor for tensor in reference.graph.initializer}
-    constants = {node.output[0] for node in model.graph.node if node.op_type == "Constant"}
-    for tensor in model.graph.initializer:
-        is_number = tensor.data_type == TensorProto.FLOAT and np.prod(tensor.dims) == 1
-        if is_number or tensor == originals.get(tensor.name):
-            constants.add(tensor.name)
-    for node in model.graph.node:
-        if node.op_type == "Identity" and node.input[0] in constants:  # an exporter stores equal weights once
-            constants.add(node.output[0])
-    plain = shared - after_quantising(model).keys()
-    known = plain | constants
-    found: set[str] = set()
-    for node in model.graph.node:
-        if node.op_type not in PRODUCTS and "quantize" not in node.op_type.lower() and known.issuperset(reads(node)):
-            found.update(plain.intersection(node.output))
-    return found
 
 
 def weight_names(model: Any) -> dict[str, str]:

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.adapter import Arrays
-from workbench.backends.matching import Step
-from workbench.backends.onnx import graphs
 
 SCOPES = "pkg.torch.onnx.name_scopes"
 BLOCKED = "com.microsoft.nchwc"  # the domain of onnxruntime's convolutions on blocks of channels
@@ -26,22 +24,6 @@ def module_of(node: Any) -> str:
             parts.pop()
         parts.append(part)
     return ".".join(parts)
-
-
-def steps(model: Any) -> list[Step]:
-    """List the nodes. A quantiser is named after the tensor that it reads, so it counts as part of its readers."""
-    quantised = {node.output[0]: node.input[0] for node in model.graph.node if node.op_type == "DynamicQuantizeLinear"}
-    found = []
-    for node in model.graph.node:
-        is_quantiser = node.op_type == "DynamicQuantizeLinear"
-        reads = [] if is_quantiser or node.op_type in graphs.SHAPE_ONLY else graphs.reads(node)
-        found.append(Step(module_of(node), [quantised.get(name, name) for name in reads], list(node.output)))
-    return [*found, Step("", [y.name for y in model.graph.output], [])]
-
-
-def is_product(node: Any) -> bool:
-    """Tell whether a node is a product, into which a toolchain may have folded what follows it."""
-    return any(op in node.op_type for op in ("Conv", "Gemm", "MatMul"))
 
 
 def in_plain_layout(model: Any, tensors: Arrays) -> Arrays:

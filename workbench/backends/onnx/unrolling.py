@@ -1,17 +1,16 @@
 """An ONNX graph with its loops written out and its branches chosen, as one input runs them, so that they have taps."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from workbench.backends.onnx import graphs, loading
+from workbench.backends.onnx import loading
 from workbench.core.errors import WorkbenchError
 
-CONTROL = ("If", "Loop", "Scan")
 MOST_NODES = 20_000
 MOST_NESTING = 4
 
@@ -121,14 +120,3 @@ def _with_first_axis(x: str, y: str, opset: int) -> list[Any]:
     if opset < 13:  # then its axes became an input
         return [helper.make_node("Unsqueeze", [x], [y], axes=[0])]
     return [_constant(f"{y} axes", np.array([0])), helper.make_node("Unsqueeze", [x, f"{y} axes"], [y])]
-
-
-def hiding(model: Any, pairs: Mapping[str, str], tapped: Collection[str]) -> dict[str, str]:
-    """Return, for each tap that follows a node which stayed closed with no `tapped` tensor between, that node."""
-    behind: dict[str, str] = {}
-    for node in model.graph.node:
-        found = [behind[name] for name in graphs.reads(node) if name in behind and name not in tapped]
-        if node.op_type in CONTROL:
-            found = [node.name or f"the {node.op_type} of {node.output[0]}"]
-        behind |= dict.fromkeys(node.output, found[0]) if found else {}
-    return {tap: behind[name] for tap, name in pairs.items() if name in behind}

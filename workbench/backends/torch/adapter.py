@@ -5,33 +5,35 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import nn
 
-from workbench.backends import counting, crashes, dumps, emulation, frameworks, matching, reach, seeding
-from workbench.backends.adapter import ROOT, Adapter, Arrays, Graph, Origin, Reference, named_outputs, root_taps
+from workbench.backends import counting, crashes, dumps, emulation, frameworks, reach, seeding
+from workbench.backends.adapter import Adapter, Arrays, Graph, Origin, Reference, Visit, named_outputs
 from workbench.backends.emulation import COARSE_INT8, Formats, Weight
 from workbench.backends.inputs import signature_of
+from workbench.backends.recording import Value
 from workbench.backends.state import Tick
 from workbench.backends.stateful import Stateful
 from workbench.backends.torch import (
     copies,
     differences,
     emulate,
-    exported,
     lookalikes,
     modes,
     op_rounding,
     wide_inputs,
 )
+from workbench.backends.torch import record as recorder
 from workbench.backends.torch import taps as hooks
 from workbench.backends.torch.emulate import HALVES
 from workbench.backends.torch.float32 import float32_precision
 from workbench.backends.torch.ops import DTYPES
-from workbench.backends.torch.taps import Recorder, plain_name
+from workbench.backends.torch.taps import plain_name
 from workbench.core import arrays, objects, wording
 from workbench.core.errors import RunWarning, WorkbenchError, one_line
 from workbench.core.host import hardware, progress
@@ -159,11 +161,6 @@ class TorchAdapter(Stateful):
                 half.wide = wide
                 half.args, half.kwargs = inputs
 
-    def wide_taps(self) -> set[str]:
-        wide = self.wide_inputs()
-        inputs = {tap: origin for tap, origin in self.tapped[1].items() if origin.module == ROOT and origin.is_input}
-        return {tap for tap, origin in inputs.items() if wide & {f"[0]{origin.path}", f"[1]{origin.path}"}}
-
     def own_copy(self, device: Any = None) -> Any:
         """Return a copy of the module, or of the method, that its user may change."""
         module = copies.duplicate(self.module)
@@ -261,62 +258,50 @@ class TorchAdapter(Stateful):
     def read(self, result: Any) -> Arrays:
         return named_outputs(result)
 
-    def _record(self, recorder: Recorder) -> Recorder:
+    def record(self, known: Collection[str]) -> tuple[list[Value], Arrays]:
+        with self.running():
+            ops = self.numerics == "native"
+            values, result = recorder.record(self, self.inputs(), self.module, self.names, known, ops=ops)
+            return values, self.read(result)
+
+    def walk(self, visit: Visit, known: Collection[str] | None = None) -> None:
         progress.tick()
         with self.running():
-            recorder.run(self.module, self, *self.inputs(), self.names)
-        return recorder
-
-    def discover(self) -> tuple[Arrays, dict[str, Origin]]:
-        recorder = self._record(Recorder())
-        return recorder.taps, recorder.origins
-
-    def taps(self, like: Reference, injected: Arrays | None = None) -> Arrays:
-        wanted, origins = like.tapped
-        if not isinstance(like, TorchAdapter):
-            return root_taps(self.outputs() or {}, like)
-        if injected is not None or not self.guesses_taps:
-            return self._record(Recorder(origins, injected)).taps
-        with self.running():
-            tensors = exported.tensors(self.module, *self.inputs())
-        pairs = matching.by_module(exported.steps(self.module), tensors, wanted, origins)
-        found = {tap: matching.shaped(tensors[name], wanted[tap]) for tap, name in pairs.items()}
-        return found | root_taps(self.outputs() or {}, like)
-
-    @property
-    def guesses_taps(self) -> bool:  # type: ignore[override]
-        return self.source is not None and exported.is_exported(self.module)
+            recorder.walk(self, self.inputs(), self.module, visit, known)
 
     @functools.cached_property
     def traced(self) -> Graph:
-        """What each tap was computed from: other taps, and any decision."""
-        taps, origins = self.tapped
-        found = self._record(Recorder(origins, taps, hooks.Sources())).graph
-        return {tap: found.get(tap, []) for tap in taps}
-
-    def graph(self) -> Graph:
-        return {tap: [name for name in sources if name != hooks.DECISION] for tap, sources in self.traced.items()}
-
-    def decisions(self) -> set[str]:
-        return {tap for tap, sources in self.traced.items() if hooks.DECISION in sources}
+        with self.running():
+            return recorder.graph_of(self, self.inputs(), self.module, self.tapped[0])
 
     def lookalikes(self, found: Arrays) -> dict[str, str]:
-        recorder = Recorder(self.tapped[1], found)
-        recorder.watched = {plain_name(path) for path in lookalikes.candidates(self.module)} & found.keys()
-        if not recorder.watched:
+        given: dict[str, tuple[nn.Module, torch.Tensor]] = {}
+        calls = []
+
+        def keep(path: str, part: nn.Module, args: Any, kwargs: Any) -> None:
+            if len(args) == 1 and not kwargs and torch.is_tensor(args[0]):
+                given[path] = (part, args[0].clone())
+
+        def inject(tap: str, origin: Origin, x: np.ndarray) -> np.ndarray | None:
+            if tap not in found or found[tap].shape != x.shape:
+                return None
+            if not origin.is_input and origin.module in given:
+                calls.append((tap, *given.pop(origin.module)))
+            return found[tap]
+
+        parts = {plain_name(path): part for path, part in lookalikes.candidates(self.module).items()}
+        if not parts.keys() & found.keys():
             return {}
-        calls = self._record(recorder).calls
+        with contextlib.ExitStack() as stack:
+            for path, part in parts.items():
+                stack.enter_context(part.register_forward_pre_hook(functools.partial(keep, path), with_kwargs=True))
+            self.walk(inject, self.tapped[0])
         with self.running():
             return lookalikes.judge(calls, found)
 
     @property
     def is_foreign(self) -> bool:
         return self.port is not None
-
-    def has_same_ops(self, reference: Reference) -> bool:
-        """Go by the classes of the modules, which a port may have wrapped in others."""
-        own = {dumps.renamed(path, self.names): kind for path, kind in self.module_types().items()}
-        return all(own.get(path) == kind for path, kind in reference.module_types().items() if path)
 
     def weights(self) -> dict[str, Weight]:
         return emulate.weights(self.module)
@@ -363,20 +348,6 @@ class TorchAdapter(Stateful):
             text = f"the port was not checked in float32, so a small fault may hide under the rounding: {error}"
             self.notes.append(RunWarning("no_float32", text))
             return None
-
-    def unrounded_taps(self, like: Reference, found: Arrays) -> set[str]:
-        origins = like.tapped[1]
-        packed = emulate.quantised(self.module)
-        is_float32 = all(x.dtype not in HALVES for x in self.module.parameters())
-        if not packed or not is_float32 or emulate.has_quantised_activations(self.module):
-            return set()
-        if origins.keys() - found.keys():  # then a module may not be given the port's own input
-            return set()
-        plain = set()
-        for path, part in self.module.named_modules():
-            if path not in packed and not list(part.children()):
-                plain.add(dumps.renamed(plain_name(path), self.names))
-        return {tap for tap, origin in origins.items() if origin.module in plain and not origin.is_input}
 
     def other_settings(self, reference: Reference) -> dict[str, str]:
         """Beside a large variance, a wrong epsilon changes less than float32's rounding does."""
@@ -427,10 +398,6 @@ class Emulated(TorchAdapter):
         other = self._with_inputs(tick, exact.args, exact.kwargs)
         other.exact = exact
         return other
-
-    @property
-    def guesses_taps(self) -> bool:  # type: ignore[override]
-        return False
 
     def count(self, tiled: bool = False) -> Work:
         with hooks.no_fast_path():  # which no other device has

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from workbench.backends import emulation
 from workbench.backends.adapter import INPUT, Arrays, Reference
 from workbench.backends.emulation import Formats, Weight
 from workbench.backends.function import FunctionAdapter
+from workbench.backends.recording import Value
 from workbench.backends.ttnn import taps
 from workbench.backends.ttnn.traces import EagerTrace, NotTraceable
 from workbench.core import fidelity, formats, wording
@@ -40,7 +42,8 @@ class TtnnAdapter(FunctionAdapter):
         return trace
 
     def zeros(self) -> Arrays:
-        return self._run()
+        with self.running():
+            return self.read(self(*self.inputs()))
 
     def fitted(self, x: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         """Crop what fills whole tiles, in either order of the channels. More than that is another answer."""
@@ -71,26 +74,33 @@ class TtnnAdapter(FunctionAdapter):
             )
             self.notes.append(RunWarning("parameter", f"{text}: it has to apply the policy to its own weights"))
 
-    def taps(self, like: Reference, injected: Arrays | None = None) -> Arrays:
-        wanted, origins = like.tapped
-        if self.tap_parameter:
-            found = super().taps(like, injected)
-            self._note_unknown([tap for tap in found if tap not in wanted], wanted)
-            return found
+    def record(self, known: Collection[str]) -> tuple[list[Value], Arrays]:
+        modules = {tap.partition(INPUT)[0].partition(" #")[0].partition("[")[0] for tap in known}
+        names = {} if self.tap_parameter else taps.module_names(self.fn, modules, self.names)
+        numbered = self.numbering(self.names if self.tap_parameter else {})
+        recorder = taps.Recorder()
 
-        modules = {origin.module for origin in origins.values()}
-        names = taps.module_names(self.fn, modules, self.names)
-        recorded, outputs = self._record({}, functools.partial(taps.tapping, self.fn, names))
-        called = [tap for tap in recorded if INPUT not in tap and " #" not in tap]
+        def tap(name: str, x: Any) -> Any:
+            recorder.name(numbered(name), x)
+            return x
+
+        with self.running():
+            inputs = self.inputs()
+            with recorder.recording(), taps.tapping(self.fn, names, tap):
+                result = self(*inputs, tap)
+            outputs = self.read(result)
+        if not self.is_fidelity_stated:
+            recorder.add_fidelities(self.work.costs)
+        called = [tap for value in recorder.values for tap in value.taps if INPUT not in tap and " #" not in tap]
         self._note_unknown([name for name in called if name not in modules], modules)
-        return self._conformed({tap: x for tap, x in recorded.items() if tap in wanted}, outputs, like, {})
+        return recorder.values, outputs
 
     def _note_unknown(self, unknown: list[str], known: Iterable[str]) -> None:
         if not unknown:
             return
-        text = f"the reference has no module {wording.some(unknown)}, so that is not compared: give tap_names"
+        text = f"the reference has no module {wording.some(unknown)}, so that is paired by its values alone"
         if close := near_miss(unknown[0], known, cutoff=0.8):
-            text += f", as {{{unknown[0]!r}: {close!r}}}"
+            text += f"; tap_names could name it, as {{{unknown[0]!r}: {close!r}}}"
         self.notes.append(RunWarning("no_taps", text))
 
 

@@ -1,17 +1,72 @@
-"""Taps of a ttnn port that is a tree of objects: what each is given and returns, under its attribute path."""
+"""Record a ttnn port: the result of each op, and what each of its objects is given and returns, under its path."""
 
+import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
+import numpy as np
+
 from workbench.backends import dumps, reach
 from workbench.backends.adapter import INPUT
-from workbench.core import arrays
+from workbench.backends.recording import Value, running_line
+from workbench.backends.ttnn.library import ttnn
+from workbench.core import arrays, fidelity
+from workbench.core.work import OpCost
 
 Tap = Callable[[str, Any], object]
+
+
+class Recorder:
+    """Reads each result back as it is made, before the port can free it."""
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self._calls: dict[str, list[list[Value]]] = collections.defaultdict(list)  # by op: each call's results
+        self._latest: dict[int, tuple[Any, Value]] = {}  # by a tensor's id, which the tensor keeps in use
+        self._is_inside = False  # an op, or the reading of a result
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        operation = ttnn.decorators.FastOperation
+        plain_call = operation.__call__
+
+        def recorded(op: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._is_inside:
+                return plain_call(op, *args, **kwargs)
+            with mock.patch.object(self, "_is_inside", True):
+                result = plain_call(op, *args, **kwargs)
+            made = result[:1] if "conv" in op.python_fully_qualified_name and isinstance(result, tuple) else result
+            on_device = [x for x in arrays.tensors(made) if isinstance(x, ttnn.Tensor) and x.device() is not None]
+            self._calls[op.python_fully_qualified_name].append(list(map(self._add, on_device)))
+            return result
+
+        with mock.patch.object(operation, "__call__", recorded):
+            yield
+
+    def _add(self, x: Any) -> Value:
+        with mock.patch.object(self, "_is_inside", True):
+            value = Value(np.array(arrays.to_numpy(x), ndmin=1, order="C"), running_line())
+        self.values.append(value)
+        self._latest[id(x)] = (x, value)
+        return value
+
+    def name(self, tap: str, x: Any) -> None:
+        value = self._latest[id(x)][1] if id(x) in self._latest else self._add(x)
+        value.taps.append(tap)
+
+    def add_fidelities(self, costs: Sequence[OpCost]) -> None:
+        """Give each value the math fidelity of its own op. Where calls and products do not line up, the lowest."""
+        for name, calls in self._calls.items():
+            used = [cost.fidelity for cost in costs if cost.flops and cost.details.get("call") == name]
+            if len(used) != len(calls):
+                used = [fidelity.lowest(used)] * len(calls)
+            for own, values in zip(used, calls, strict=True):
+                for value in values:
+                    value.fidelity = own or "HiFi4"
 
 
 def method_of(thing: object) -> str | None:
