@@ -226,7 +226,7 @@ def test_a_fault_that_fades_has_not_moved(judge):
         return between(Step(lambda _, x: 1e-4 * x))
 
     found = judge(model, changed(lambda m: m[0].weight.neg_()), dtype="bf16")
-    assert (found.output.passed, found.blamed, found.moved) == (True, "0", [])
+    assert (found.output.rel_l2 < 0.01, found.blamed, found.moved) == (True, "0", [])
 
 
 def padded_encoder():

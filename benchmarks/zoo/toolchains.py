@@ -90,7 +90,7 @@ class Ports:
         return self._file("static", lambda path: quantise(self.onnx_torchscript(), path))
 
     def bf16_dump(self) -> dict[str, Any]:
-        """Return what hooks record of the module in bf16: each submodule's first input and first output."""
+        """Return what hooks record of the module in bf16: each submodule's first input and output, and all outputs."""
         module = self._cast(torch.bfloat16)
         taps: dict[str, Any] = {}
 
@@ -104,9 +104,9 @@ class Ports:
         for path, part in module.named_modules():
             if path:
                 part.register_forward_pre_hook(lambda _, args, path=path: keep(f"{path} (input)", args))
-            part.register_forward_hook(lambda _, __, output, path=path: keep(path or "output", output))
+                part.register_forward_hook(lambda _, __, output, path=path: keep(path, output))
         is_narrow = {name: x.is_floating_point() and x.ndim > 1 for name, x in self.inputs(0).items()}
-        module(**{name: x.bfloat16() if is_narrow[name] else x for name, x in self.inputs(0).items()})
+        taps["output"] = module(**{name: x.bfloat16() if is_narrow[name] else x for name, x in self.inputs(0).items()})
         return taps
 
     def _cast(self, dtype: torch.dtype) -> nn.Module:

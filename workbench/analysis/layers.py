@@ -159,10 +159,11 @@ class _Comparison:
         by_op = any(value.fidelity for value in self.values)
         if not by_op and not is_quantised:
             return dict.fromkeys(pairs, usual)
-        paired = {pair.index for pair in pairs.values()}
+        agreeing = {tap for tap, pair in pairs.items() if pair.agrees or pair.is_named}
+        paired = {pairs[tap].index for tap in agreeing if by_op}
         found = {}
         for tap, pair in pairs.items():
-            start = min((pairs[read].index for read in graphs.nearest(self.graph, tap, pairs)), default=-1)
+            start = min((pairs[read].index for read in graphs.nearest(self.graph, tap, agreeing)), default=-1)
             ops = [self.values[i] for i in range(start + 1, pair.index + 1) if i not in paired or i == pair.index]
             lowest = fidelities.lowest(op.fidelity for op in ops) or "HiFi4"
             found[tap] = (False, lowest) if by_op else (bool(ops) and all(op.in_float32 for op in ops), usual[1])
@@ -262,7 +263,7 @@ class _Comparison:
         return rows
 
     def _placer(self, pairs: Mapping[str, Pair], rows: Sequence[Row]) -> placing.Placer:
-        agreeing = {row["tap"] for row in rows if row["status"] == "ok"}
+        agreeing = {row["tap"] for row in rows if row["status"] == "ok" and pairs[row["tap"]].agrees}
         return placing.Placer(self.local, self.graph, self.dependent, self.finder, pairs, agreeing)
 
     def _rows(self, pairs: Mapping[str, Pair]) -> list[Row]:
@@ -309,8 +310,9 @@ class _Comparison:
         readers = [name for name in graphs.reached(self.readers, tap, is_passed_over) if not is_passed_over(name)]
         agreeing = [name for name in readers if not following[name].reason]
         explains = any(own[name].error > BETTER * following[name].error for name in agreeing)
+        does_no_harm = all(following[name].error <= own[name].error for name in readers)
         is_broken = not np.isfinite(pairs[tap].data).all() and not math.isfinite(following[tap].error)
-        if explains or is_broken or (pairs[tap].is_named and (agreeing or not readers)):
+        if explains or is_broken or (pairs[tap].is_named and (agreeing or does_no_harm)):
             return {}
         return {"reason": "the port's nearest value differs, and nothing shows that it stands for this one"}
 

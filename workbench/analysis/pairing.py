@@ -8,7 +8,7 @@ import bisect
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from workbench.backends.recording import Value
 from workbench.core import masks
 
 NEAR = 0.7  # the error up to which a value may be a tap's faulty partner
-LIKE = 0.5  # the cosine from which a value is more like a tap than chance would make it
+LIKE = 0.5  # the correlation from which a value is more like a tap than chance would make it
 BEHIND, AHEAD = 6, 12  # values of each shape that are tried, around the latest partner
 ALIKE = 4  # and values anywhere, whose mean and deviation are nearest
 MOST_LARGER = 64  # times, that a fused or padded tensor is
@@ -82,19 +82,24 @@ class Finder:
     def pair_all(self, reference: Reference, forced: Mapping[str, Pair]) -> dict[str, Pair]:
         """Walk the reference, which goes on from each partner that agrees, and from those that are `forced`."""
         pairs: dict[str, Pair] = {}
-        passed_on: dict[int, Pair] = {}  # by the id of an array that the reference was given, and has given back
+        passed_on: dict[int, Pair] = {}  # by an array's id: a module may only hand one on
+        held = []  # which keeps those ids in use
+        taken: set[int] = set()
         latest = -1
 
         def visit(tap: str, origin: Origin, x: np.ndarray) -> np.ndarray | None:
             nonlocal latest
             if tap not in self.limits:
                 return None
-            pair = forced.get(tap) or (passed_on.get(id(x)) if tap not in self.named else None)
-            pair = pair or self.partner(tap, x, latest, only_named=origin.is_output)
+            pair = forced.get(tap) or (None if tap in self.named or origin.is_output else passed_on.get(id(x)))
+            pair = pair or self.partner(tap, x, latest, origin.is_output, taken)
             if pair is None:
                 return None
             pairs[tap] = pair
+            taken.add(pair.index)
             if not pair.agrees and tap not in forced:
+                passed_on[id(x)] = dataclasses.replace(pair, is_named=False, rival=None)
+                held.append(x)
                 return None
             latest = pair.index
             passed_on[id(pair.data)] = dataclasses.replace(pair, error=0, agrees=True, is_named=False, rival=None)
@@ -103,24 +108,27 @@ class Finder:
         reference.walk(visit, reference.tapped[0])
         return pairs
 
-    def partner(self, tap: str, x: np.ndarray, latest: int, only_named: bool = False) -> Pair | None:
-        """Return the value that agrees, or else the one of that name, or else one that is near."""
+    def partner(
+        self, tap: str, x: np.ndarray, latest: int, only_named: bool, taken: Collection[int] = ()
+    ) -> Pair | None:
+        """Return the value that agrees, or else the one of that name, or else a near one that is new and not `taken`."""
         sample = Sample(x, self.padding(tap, x))
         limit = self.limits[tap]
         named = self._named(tap, x, sample) if tap in self.named else None
         if (named and named.agrees) or only_named or not sample.is_telling:
             return named
-        best = (math.inf, -1, Layout(0, (), ()))
+        found: list[tuple[float, int, Layout]] = []
         for is_larger in (False, True):
-            best = min([best, *self._nearest(sample, self._candidates(x, latest, is_larger))])
-            if best[0] <= limit:
-                break
-        error, index, layout = best
-        if error > (limit if named else max(limit, NEAR)):
+            found += self._nearest(sample, self._candidates(x, latest, is_larger))
+            if found and min(found)[0] <= limit:
+                error, index, layout = min(found)
+                self.used[self.values[index].data.shape, x.shape] = layout
+                return Pair(index, self._taken(tap, index, layout, x), error, agrees=True, rival=named)
+        near = [each for each in found if each[0] <= NEAR and each[1] > latest and each[1] not in taken]
+        if named or not near:
             return named
-        if error <= limit:
-            self.used[self.values[index].data.shape, x.shape] = layout
-        return Pair(index, self._taken(tap, index, layout, x), error, agrees=error <= limit, rival=named)
+        error, index, layout = min(near)
+        return Pair(index, self._taken(tap, index, layout, x), error)
 
     def _named(self, tap: str, x: np.ndarray, sample: Sample) -> Pair:
         index = self.named[tap]
@@ -178,6 +186,16 @@ class Finder:
             return []
         return known[np.argsort(np.abs(moments - _moments(x)).sum(1))[:ALIKE]].tolist()
 
+    def distinct(self, indices: Iterable[int], shape: Shape) -> list[int]:
+        """Keep one of each set of values that differ only in layout: one whose layout is known, or else the last."""
+        kept: dict[tuple[float, ...], int] = {}
+        for index in indices:
+            data = self.values[index].data
+            key = tuple(float(f"{moment:.4g}") for moment in _moments(data))
+            if key not in kept or (self.values[kept[key]].data.shape, shape) not in self.used:
+                kept[key] = index
+        return list(kept.values())
+
     def guesses(self, tap: str, x: np.ndarray, indices: Iterable[int]) -> list[Pair]:
         """Rank those of the port's values that have a tap's size, though they may be nothing like it.
 
@@ -192,13 +210,18 @@ class Finder:
             found, places = layouts.between(data.shape, x.shape)
             seen = np.nan_to_num(data.ravel()[places][:, sample.counts].astype(np.float64), posinf=0, neginf=0)
             norms = np.linalg.norm(seen, axis=1) + 1e-30
-            cosines = np.abs(seen @ sample.values) / norms / sample.norm
-            if cosines.max() > LIKE:
-                layout, rank = found[int(cosines.argmax())], 1 - cosines.max()
+            likeness = np.abs(_standardised(seen) @ _standardised(sample.values))
+            if likeness.max() > LIKE:
+                layout, rank = found[int(likeness.argmax())], 1 - likeness.max()
             else:
                 layout, rank = self.used.get((data.shape, x.shape), found[0]), 1 + abs(np.log(norms[0] / sample.norm))
             ranked.append(Pair(index, self._taken(tap, index, layout, x), float(rank)))
         return sorted(ranked, key=lambda pair: pair.error)
+
+
+def _standardised(x: np.ndarray) -> np.ndarray:
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / (np.linalg.norm(centred, axis=-1, keepdims=True) + 1e-30)
 
 
 def _moments(x: np.ndarray) -> tuple[float, float]:

@@ -88,7 +88,11 @@ class Placer:
         x = self.expected[tap]
         indices = [i for i in range(max(start, 0), end + 1) if self.finder.values[i].data.size == x.size]
         free = [i for i in indices if i not in taken or i == start]
-        return self.finder.guesses(tap, x, free[: 2 * MOST_VALUES])[:MOST_VALUES]
+        module = self.origins[tap].made_by
+        hinted = [i for i in free if f".{module}".endswith(f".{self.finder.values[i].module}")][-1:]
+        others = [i for i in self.finder.distinct(free[: 8 * MOST_VALUES], x.shape) if i not in hinted]
+        ranked = self.finder.guesses(tap, x, others[: 2 * MOST_VALUES])
+        return [*self.finder.guesses(tap, x, hinted), *ranked][:MOST_VALUES]
 
     def _passes_on(self, tap: str) -> bool:
         return any(self.expected[read] is self.expected[tap] for read in self.graph.get(tap, ()))
@@ -106,7 +110,7 @@ class Placer:
             if tap == tried:
                 return pair.data
             if tap in later:
-                found = self.finder.partner(tap, x, pair.index, only_named=origin.is_output)
+                found = self.finder.partner(tap, x, pair.index, origin.is_output)
                 before = self.pairs[tap].error if tap in self.pairs else 1
                 is_later = found and (found.index > pair.index or origin.is_output)
                 if found and is_later and found.agrees and BETTER * found.error < min(before, 1):

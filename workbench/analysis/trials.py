@@ -233,7 +233,7 @@ def _open_question(trial: Trial, reference: Reference, tested: Adapter, draws_no
         return "the model draws noise, which the port does not draw alike: make the noise an input of both"
     if tested.assumed_dtype and _is_coarser_throughout(trial.layer_rows):
         return f"its format was guessed as {tested.dtype}, and it errs throughout as a smaller one would: give dtype"
-    if (bad and bad.get("swayed")) or (not bad and _may_be_near_ties(trial, reference, tested)):
+    if (bad and bad.get("swayed")) or ((not bad or bad.get("covers")) and _may_be_near_ties(trial, reference, tested)):
         return "it differs after a choice that rounding can sway: give metric, or tap the scores that it chooses by"
     return ""
 

@@ -201,7 +201,8 @@ class DumpAdapter(Adapter):
 
     def __init__(self, dump: Arrays, like: Reference, dtype: str | None) -> None:
         wanted, self.origins = like.tapped
-        self.found = dumps.rename(dump, {}, {"output": ROOT} if "output" not in wanted else {})
+        outputs = [tap for tap, origin in self.origins.items() if origin.is_output and "output" not in wanted]
+        self.found = dumps.rename(dump, {}, {tap.replace(ROOT, "output"): tap for tap in outputs})
         self.found = {tap: x if x.dtype.kind == "c" else dumps.numbers(tap, x) for tap, x in self.found.items()}
         super().__init__("the dump", dtype or dumps.narrowest_format(self.found))
         self.assumed_dtype = dtype is None

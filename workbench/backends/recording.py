@@ -17,6 +17,7 @@ class Value:
     data: np.ndarray
     where: str = ""  # file.py:line, or a graph's node
     taps: list[str] = dataclasses.field(default_factory=list)  # the reference's names that the port gives it, as hints
+    module: str = ""  # of the reference, where a graph has kept that: a weaker hint
     in_float32: bool = False  # its op rounds no more than float32 does, whatever the port's format
     fidelity: str | None = None  # of its op, on Tenstorrent
 

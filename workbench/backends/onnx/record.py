@@ -28,7 +28,8 @@ def values_of(model: Any, tensors: Arrays, names: Mapping[str, str]) -> list[Val
         is_plain = all(y.dtype == np.float32 or y.dtype.kind != "f" for y in (x, *operands))
         in_float32 = is_plain and name not in seen and not ROUNDS.search(node.op_type)
         data = np.ascontiguousarray(x, np.float32 if x.dtype == np.float16 else x.dtype)
-        values[name] = Value(data, _title(node, name), [names[name]] if name in names else [], in_float32)
+        own = [names[name]] if name in names else []
+        values[name] = Value(data, _title(node, name), own, taps.module_of(node), in_float32)
     return [value for name, value in values.items() if name not in seen.values() or value.taps]
 
 

@@ -74,7 +74,7 @@ class Recorder(_Ops):
         self._latest = WeakIdKeyDictionary()  # of each tensor: its version, and its value
 
     def made(self, op: Any, operands: list[torch.Tensor], y: torch.Tensor) -> torch.Tensor:
-        is_plain = all(watch.address(x) and (x.dtype == torch.float32 or not x.is_floating_point()) for x in operands)
+        is_plain = all(watch.address(x) and x.dtype in (torch.float32, torch.int64, torch.bool) for x in operands)
         reads_matrix = any(x.ndim > 1 and watch.address(x) in self.weights for x in operands)
         is_own = getattr(op, "namespace", "") == "aten" and op.__name__.partition(".")[0] not in rules.RULES
         in_float32 = is_plain and is_own and not reads_matrix and y.dtype == torch.float32
