@@ -20,8 +20,8 @@ from scipy import optimize
 import workbench as wb
 from workbench.analysis import expected
 from workbench.analysis.expected import KINDS, Demands, Rates
-from workbench.backends import profile_files
 from workbench.core.host import files
+from workbench.profiles import profile_files
 from workbench.studies import published, published_work
 
 SPREAD = 1.73  # the top of the range is under three times its bottom

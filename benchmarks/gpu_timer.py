@@ -16,8 +16,8 @@ import triton.testing
 from torch.utils import benchmark
 
 import workbench as wb
-from workbench.backends.torch import profile
 from workbench.core.host import hardware
+from workbench.profiles.torch import live
 
 LENGTHS_US = (5, 20, 100, 1000)
 OURS = "workbench"
@@ -35,7 +35,7 @@ class Params(wb.Params):
 def cupti_us(kernels: dict[int, Callable[[], None]], reps: int = 50) -> dict[int, float]:
     truth = {}
     for us, fn in kernels.items():
-        spans = profile.spans(lambda fn=fn: [fn() for _ in range(reps)], cuda=True)
+        spans = live.spans(lambda fn=fn: [fn() for _ in range(reps)], cuda=True)
         if not (durations := [end - start for name, start, end in spans if "spin" in name]):
             raise wb.WorkbenchError("CUPTI saw no kernel: check that this user may profile the GPU")
         truth[us] = statistics.median(durations)

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workbench.backends import profile_files
+from workbench.profiles import profile_files
 
 READ = """
 import resource, sys, time

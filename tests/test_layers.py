@@ -9,7 +9,7 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "workbench").rglob("*.py")
 }
-LAYERS = ["core", "backends", "analysis", "report", "runner", "models", "studies", "tools"]
+LAYERS = ["core", "backends", "profiles", "analysis", "report", "runner", "models", "studies", "tools"]
 ENTRY_POINTS = {"workbench", "workbench.__main__"}
 FRAMEWORKS = {"torch", "jax", "ttnn", "onnx", "onnxruntime", "triton", "torchao"}
 

@@ -14,8 +14,8 @@ from support import run_cells
 from torch import nn
 
 import workbench as wb
-from workbench.backends import profile_files
 from workbench.core import op_classes, timeline
+from workbench.profiles import profile_files
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 read = functools.cache(wb.read_profile)

@@ -21,9 +21,9 @@ from support import call, needed, run_cells
 
 import workbench as wb
 from workbench import WorkbenchError
-from workbench.backends.ttnn import ops_csv
-from workbench.backends.ttnn.profile_parts import select
 from workbench.core import record, roofline
+from workbench.profiles.tt import ops_csv
+from workbench.profiles.tt.parts import select
 from workbench.report import compare
 
 P100 = "bh_p100_dlv3.csv"

@@ -14,12 +14,13 @@ from on_stub import InlineWorker, warnings_of
 from torch import nn
 
 import workbench as wb
-from workbench.backends.torch import cuda_graphs, profile
+from workbench.backends.torch import cuda_graphs
 from workbench.backends.torch.float32 import float32_precision
 from workbench.backends.torch.ops import EmulatingOps
 from workbench.core import roofline, timing
 from workbench.core.errors import RunWarning
 from workbench.core.host import hardware
+from workbench.profiles.torch import live
 from workbench.runner import sweep
 from workbench.runner.worker import WorkerFailed
 from workbench.studies.conv_slices import torch_builder
@@ -220,7 +221,7 @@ def test_a_time_after_a_profile_says_that_cupti_is_attached(gpu, monkeypatch):
     monkeypatch.setattr(hardware, "left_attached", set())
     trace = gpu.capture(torch.neg, X)
     assert wb.time_replays(trace, reps=3).observers == ""
-    profile.spans(trace.replay, cuda=True)
+    live.spans(trace.replay, cuda=True)
     assert "CUPTI" in wb.time_replays(trace, reps=3).observers
 
 

@@ -6,12 +6,12 @@ from typing import Annotated, Self
 import numpy as np
 import pydantic
 
-from workbench.analysis import advice
 from workbench.core import op_classes, wording
 from workbench.core.host import files
 from workbench.core.host.settings import Strict
 from workbench.core.roofline import Card, Ceilings
 from workbench.core.work import OpCost, Work
+from workbench.profiles import advice
 
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
 Range = tuple[float, float]

@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.analysis import advice, profile_tables, tt_advice
-from workbench.analysis.advice import Advice
-from workbench.backends import frameworks, profile_files, profilers, variants
+from workbench.backends import frameworks, variants
 from workbench.backends.sessions import Sessions
 from workbench.core import display, formats, op_classes, roofline, wording
 from workbench.core.display import Table
@@ -23,6 +21,9 @@ from workbench.core.session import Session
 from workbench.core.timeline import Timeline
 from workbench.core.trace import Trace
 from workbench.core.work import OpCost, Reread, Work
+from workbench.profiles import advice, profile_files, tables, tt_advice
+from workbench.profiles import read as profilers
+from workbench.profiles.advice import Advice
 
 SHOWN_ADVICE = 5
 NEGLIGIBLE = 0.01  # of the busy time
@@ -54,12 +55,12 @@ class Profile(Result):
     @property
     def floor_ms(self) -> float | None:
         """The sum of the floors of the ops that have one."""
-        return profile_tables.totals(self.ops)["floor_ms"]
+        return tables.totals(self.ops)["floor_ms"]
 
     @property
     def x_floor(self) -> float | None:
         """The time of those same ops, over `floor_ms`."""
-        return profile_tables.totals(self.ops)["x_floor"]
+        return tables.totals(self.ops)["x_floor"]
 
     @functools.cached_property
     def work(self) -> Work:
@@ -78,14 +79,14 @@ class Profile(Result):
         return advice.for_torch_or_onnx(self.ops, self.timeline, in_onnx="node" in self.ops)
 
     def by_op(self) -> Table:
-        return profile_tables.summed(self.ops, ["op", "op_class"])
+        return tables.summed(self.ops, ["op", "op_class"])
 
     def by_class(self) -> Table:
-        return profile_tables.summed(self.ops, "op_class")
+        return tables.summed(self.ops, "op_class")
 
     def by_module(self, depth: int | None = 2) -> Table:
         """Sum the ops by the first `depth` parts of their module's path, with the most time first."""
-        return profile_tables.summed(self._down_to(depth), "module")
+        return tables.summed(self._down_to(depth), "module")
 
     def diff(self, other: "Profile", by: str | Sequence[str] = ("op", "module"), depth: int | None = None) -> Table:
         """Set this profile (a) beside another (b), with the largest change first.
@@ -99,15 +100,15 @@ class Profile(Result):
         for name in names:
             if name not in GROUPINGS:
                 raise WorkbenchError(f"cannot group by {name!r}: {nearest(name, GROUPINGS)}")
-        return profile_tables.side_by_side(self._down_to(depth), other._down_to(depth), names)
+        return tables.side_by_side(self._down_to(depth), other._down_to(depth), names)
 
     def _down_to(self, depth: int | None) -> Table:
         if depth is not None and depth < 1:
             raise WorkbenchError(f"depth is {depth}, and must be at least 1")
-        return self.ops.assign(module=profile_tables.down_to(self.ops.module, depth))
+        return self.ops.assign(module=tables.down_to(self.ops.module, depth))
 
     def sentence(self) -> str:
-        totals = profile_tables.totals(self.ops)
+        totals = tables.totals(self.ops)
         text = f"{self.about.model} keeps {self.about.where} busy for {wording.ms(self.busy_ms)}"
         if self.idle_share >= 0.005 and not self.timeline.captured:
             text += f" of {wording.ms(self.span_ms)} ({min(self.idle_share, 0.99):.0%} idle)"
@@ -126,7 +127,7 @@ class Profile(Result):
 
     def headline(self) -> Row:
         """Return the pass's time and floor. `x_floor` is `floored_ms`, the time of the floor's own ops, over it."""
-        totals = profile_tables.totals(self.ops)
+        totals = tables.totals(self.ops)
         row = {"median_ms": self.busy_ms, "span_ms": self.span_ms, "measured_by": self.timeline.measured_by}
         return row | {name: totals[name] for name in ("floor_ms", "floored_ms", "x_floor")}
 
@@ -147,7 +148,7 @@ class Profile(Result):
         shapes = (
             self.ops.assign(shapes=self.ops.shapes.fillna(self.ops.op)).groupby(["op_class", "shapes"]).device_us.sum()
         )
-        return profile_tables.totals(self.ops) | {
+        return tables.totals(self.ops) | {
             "headline": self.headline(),
             "device_ms": self.busy_ms,
             "span_ms": self.span_ms,
@@ -164,7 +165,7 @@ class Profile(Result):
         }
 
     def identity(self) -> Row:
-        return {"profile": profile_tables.model_identity(self.ops)}
+        return {"profile": tables.model_identity(self.ops)}
 
     def files(self) -> dict[str, str]:
         return {"profile.json": self.timeline.to_json()}
@@ -238,14 +239,14 @@ def _has_one_matrix(module: str) -> bool:
 
 def of_timeline(timeline: Timeline, name: str, counted: Work | None = None) -> Profile:
     ceilings = timeline.ceilings
-    ops = profile_tables.of_ops(timeline.ops, ceilings)
+    ops = tables.of_ops(timeline.ops, ceilings)
     by_dtype = ops[ops.flops > 0].groupby("dtype").flops.sum()
     warnings: list[str] = list(timeline.warnings)
     if timeline.device.kind == "tt":
         ops["bound"] = tt_advice.bounds(ops)
     if ceilings is not None:
         cached = 0 if timeline.device.kind == "tt" else ceilings.on_chip_bytes or 0  # its bytes are DRAM's already
-        warnings += profile_tables.doubts(ops, cached)
+        warnings += tables.doubts(ops, cached)
         warnings += [RunWarning("loose_floor", text) for text in ceilings.substitutions(by_dtype.index)]
     about = About(name, timeline.device, by_dtype.idxmax() if len(by_dtype) else None)
     return Profile(about=about, warnings=warnings, timeline=timeline, ops=ops, counted=counted)

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from workbench.analysis import profile_tables
 from workbench.core import roofline, wording
+from workbench.profiles import tables
 from workbench.report import plots
 
 MOST_LEVELS = 5
@@ -27,7 +27,7 @@ REST = "other classes"
 @plots.styled
 def overview(ops: pd.DataFrame, with_gaps: bool = True) -> plots.Plot:
     """Draw busy against idle, time by module where the ops have modules, and time against the floor by op."""
-    sums = profile_tables.summed(ops, "op").head(MOST_OPS)
+    sums = tables.summed(ops, "op").head(MOST_OPS)
     sums = sums[sums.device_ms >= LEAST_BAR * sums.device_ms.max()]
     levels = _levels(ops)
     heights = [0.9] * with_gaps + [0.36 * len(levels) + 0.2] * bool(levels) + [0.27 * len(sums) + 0.2]
@@ -56,7 +56,7 @@ def _busy_and_idle(ax: Axes, ops: pd.DataFrame) -> None:
 
 def _levels(ops: pd.DataFrame) -> list[pd.Series]:
     """Return each op's path down to each level. Like layers are joined, and a level that splits nothing is left out."""
-    parts = ops.module.fillna("").map(lambda path: profile_tables.without_numbers(path).split(".") if path else [])
+    parts = ops.module.fillna("").map(lambda path: tables.without_numbers(path).split(".") if path else [])
     levels: list[pd.Series] = []
     for depth in range(1, int(parts.map(len).max()) + 1):
         level = parts.map(lambda names, depth=depth: ".".join(names[:depth]))
@@ -81,7 +81,7 @@ def _icicle(ax: Axes, ops: pd.DataFrame, levels: list[pd.Series]) -> None:
                 if label not in used:
                     bar.set_label(label)
                 used.add(label)
-                name = path.removeprefix(parent).strip(".") or profile_tables.TOP
+                name = path.removeprefix(parent).strip(".") or tables.TOP
                 ax.text(left + ms / 2, depth, _fitted(name, ms / total), ha="center", va="center", fontsize=8)
                 if depth + 1 < len(levels):
                     draw(inside, depth + 1, left, path)

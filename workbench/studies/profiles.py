@@ -1,12 +1,12 @@
 """What the denoise and Pi0.5 share of profiling: their networks have no modules, and their records keep a summary."""
 
-from workbench.analysis import profile_tables
 from workbench.analysis.profile import Profile, profile
 from workbench.core import display
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.record import Row
 from workbench.core.trace import Trace
 from workbench.core.work import Work
+from workbench.profiles import tables
 
 GAPS = "gaps between kernels"
 
@@ -24,7 +24,7 @@ def breakdown(found: Profile) -> Row:
     ops = found.ops
     if "matrix" in ops:
         ops = ops.assign(op_class=ops.matrix.fillna(ops.op_class))
-    sums = profile_tables.summed(ops, "op_class").rename(columns={"ops": "kernels", "device_ms": "ms"})
+    sums = tables.summed(ops, "op_class").rename(columns={"ops": "kernels", "device_ms": "ms"})
     classes = display.records(sums[["op_class", "kernels", "ms", "floor_ms", "gain_ms"]])
     if not found.timeline.captured:
         idle_ms = found.span_ms - found.busy_ms

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
-from workbench.backends.ttnn import ops_csv
 from workbench.core import display, roofline
 from workbench.core.errors import WorkbenchError, nearest
 from workbench.core.host import hardware, settings
@@ -12,6 +11,7 @@ from workbench.core.policy import Policy, read_policy
 from workbench.core.session import Session
 from workbench.models.gr00t import checkpoint, config, sample
 from workbench.models.gr00t.weights import Weights
+from workbench.profiles.tt import ops_csv
 from workbench.runner.run import Run
 from workbench.studies.denoise.params import Params
 

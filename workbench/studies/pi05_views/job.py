@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.backends.ttnn import ops_csv
 from workbench.core import roofline
 from workbench.core.errors import WorkbenchError
 from workbench.core.host import hardware
@@ -17,6 +16,7 @@ from workbench.models.pi05.config import EXPERT, SIZES, Config, shapes
 from workbench.models.pi05.layout import Layout
 from workbench.models.pi05.orbax import Orbax
 from workbench.models.pi05.weights import Synthetic, Weights
+from workbench.profiles.tt import ops_csv
 from workbench.runner.run import Run
 from workbench.studies.pi05_views import floors
 from workbench.studies.pi05_views.params import FLASH_RT, Params

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import pydantic
 
 from workbench.analysis.profile import Profile
-from workbench.backends.ttnn import profile_parts
 from workbench.core.errors import WorkbenchError
 from workbench.core.host.settings import ExistingPath, checked
+from workbench.profiles.tt import parts
 from workbench.runner import parameters
 from workbench.runner.run import Run
 
@@ -24,8 +24,8 @@ def _signposts(value: object) -> list[str]:
     names = [str(name).strip() for name in (value if isinstance(value, list | tuple) else [value])]
     if value is True or not names:
         raise WorkbenchError("it needs a value")
-    if len(names) == 1 and names[0].lower() in (profile_parts.AUTO, profile_parts.WHOLE, ""):
-        return [names[0].lower() or profile_parts.AUTO]
+    if len(names) == 1 and names[0].lower() in (parts.AUTO, parts.WHOLE, ""):
+        return [names[0].lower() or parts.AUTO]
     return names
 
 

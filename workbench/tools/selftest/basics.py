@@ -152,7 +152,7 @@ def clock(device: Device, runs: Path) -> None:
     """A kernel of some 100 µs, on the device clock and under CUPTI. benchmarks/gpu_timer.py is the fine measure."""
     import torch
 
-    from workbench.backends.torch import profile
+    from workbench.profiles.torch import live
 
     def spin() -> None:
         torch.cuda._sleep(200_000)
@@ -163,8 +163,8 @@ def clock(device: Device, runs: Path) -> None:
 
     with open_session(device.spec, "torch") as session:
         ours_ms = time_replays(session.capture(spin, verify=False)).device_median_ms
-        spans = profile.spans(spin_often, cuda=True)
-    durations_us = [end - start for name, start, end in spans if profile.MARKER in name]
+        spans = live.spans(spin_often, cuda=True)
+    durations_us = [end - start for name, start, end in spans if live.MARKER in name]
     if not durations_us:
         raise Skipped("CUPTI saw no kernel: check that this user may profile the GPU")
     assert ours_ms is not None

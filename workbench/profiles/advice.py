@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 import pandas as pd
 
-from workbench.analysis import profile_tables
 from workbench.core import wording
 from workbench.core.display import Table
 from workbench.core.timeline import Timeline
+from workbench.profiles import tables
 
 COLUMNS = ["issue", "gain_ms", "ops", "evidence", "change"]
 OPTIONAL = "kernel in_graph after_wait transfer converts m k n".split()  # columns that not every profile has
@@ -42,7 +42,7 @@ def table(found: Iterable[Advice]) -> Table:
 
 
 def _named(ops: pd.DataFrame) -> str:
-    sums = profile_tables.summed(ops.assign(op=ops.op.str.removesuffix("DeviceOperation")), "op")
+    sums = tables.summed(ops.assign(op=ops.op.str.removesuffix("DeviceOperation")), "op")
     text = wording.some((f"{count:,} {op}" for op, count in zip(sums.op, sums.ops, strict=True)), 3)
     if "line" in ops:
         lines = wording.some(map(str, ops.nlargest(len(ops), "device_us").line), 3)
@@ -50,10 +50,10 @@ def _named(ops: pd.DataFrame) -> str:
     placed = ops[ops.module != ""]
     if placed.empty:
         return text
-    paths = placed.module.map(profile_tables.without_numbers).str.split(".")
+    paths = placed.module.map(tables.without_numbers).str.split(".")
     folded = placed.assign(module=paths.map(lambda names: ".".join(names[-MODULE_PARTS:]).lstrip("*.")))
     folded["module"] = folded.module.where(folded.module != "", placed.module)
-    return f"{text}, in {wording.some(profile_tables.summed(folded, 'module').module, 2)}"
+    return f"{text}, in {wording.some(tables.summed(folded, 'module').module, 2)}"
 
 
 def took(ops: pd.DataFrame) -> str:
@@ -248,7 +248,7 @@ def _cpu_products(products: pd.DataFrame, in_onnx: bool) -> Iterator[Advice]:
         tool = "onnxruntime.quantization" if in_onnx else "torch.ao.quantization"
         change = f"quantise the linear layers to int8, with {tool}.quantize_dynamic, and check it with wb.check_port"
         gain_us = matmuls.device_us.sum() - matmuls.floor_us.sum() / 4
-        binding = profile_tables.summed(matmuls, "binds").binds.fillna("").iloc[0]
+        binding = tables.summed(matmuls, "binds").binds.fillna("").iloc[0]
         issue = f"{binding}-bound products in float32".removeprefix("-bound ")
         yield Advice(issue, matmuls, gain_us, took(matmuls), change)
     convolutions = products[(products.op_class == "convolution") & products.floor_us.notna()]

@@ -12,13 +12,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.backends import profile_files
 from workbench.backends.onnx import rules
 from workbench.core import op_classes, timeline
 from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host.hardware import Device
 from workbench.core.timeline import TimedOp, Timeline
 from workbench.core.work import OpCost
+from workbench.profiles import profile_files
 
 SOURCE = "onnxruntime's profiler"
 NODE = "_kernel_time"  # the end of an event's name

@@ -16,12 +16,13 @@ import torch
 from torch import profiler
 from torch.nn.modules import module as hooks
 
-from workbench.backends import profile_files, reach
+from workbench.backends import reach
 from workbench.backends.adapter import Adapter
-from workbench.backends.torch import trace_events, trace_file
 from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host import hardware
 from workbench.core.timeline import Timeline
+from workbench.profiles import profile_files
+from workbench.profiles.torch import trace_events, trace_file
 
 Span = tuple[str, float, float]  # a kernel's name, and its start and end in µs
 MARKER = "spin_kernel"  # of torch.cuda._sleep

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from workbench.backends.torch import trace_costs
+from workbench.profiles.torch import trace_costs
 
 # An event's kind, by its category. Those of torch 1 come second.
 KINDS = {

@@ -12,11 +12,11 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from workbench.backends import profile_files
-from workbench.backends.ttnn import row_order
-from workbench.backends.ttnn.row_order import Placed
 from workbench.core import roofline, wording
 from workbench.core.errors import RunWarning, WorkbenchError
+from workbench.profiles import profile_files
+from workbench.profiles.tt import row_order
+from workbench.profiles.tt.row_order import Placed
 
 OP, DURATION, GAP = "OP CODE", "DEVICE KERNEL DURATION [ns]", "OP TO OP LATENCY [ns]"
 TRACE, REPLAY = "METAL TRACE ID", "METAL TRACE REPLAY SESSION ID"

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from workbench.analysis.advice import LEAST_SHARE, NEAR_ROOF, Advice, above_floor, ranked, took
 from workbench.core import wording
 from workbench.core.roofline import FIDELITY_PASSES
 from workbench.core.timeline import Timeline
+from workbench.profiles.advice import LEAST_SHARE, NEAR_ROOF, Advice, above_floor, ranked, took
 
 SETTINGS = "program_config in0_block_w out_subblock_h out_subblock_w double_buffered cores fidelity".split()
 # The fidelity that is usually accurate enough for weights in each format.

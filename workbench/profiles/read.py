@@ -8,20 +8,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.backends import profile_files
 from workbench.backends.adapter import Adapter
-from workbench.backends.onnx import profile as onnx_profile
-from workbench.backends.ttnn import ops_csv, profile_parts
-from workbench.backends.ttnn import profile as tt_profile
 from workbench.core import roofline
 from workbench.core.errors import RunWarning, WorkbenchError, one_line, require
 from workbench.core.roofline import Card
 from workbench.core.timeline import EVERY, SCHEMA, TimedOp, Timeline
 from workbench.core.trace import Trace
 from workbench.core.work import Work
+from workbench.profiles import ort as onnx_profile
+from workbench.profiles import profile_files
+from workbench.profiles.tt import ops_csv, parts
+from workbench.profiles.tt import timeline as tt_profile
 
 # framework: the module whose `of_trace(trace, passes, budget_s)` gives a `Timeline`
-PROFILERS = {"torch": "workbench.backends.torch.profile", "onnxruntime": "workbench.backends.onnx.profile"}
+PROFILERS = {"torch": "workbench.profiles.torch.live", "onnxruntime": "workbench.profiles.ort"}
 
 
 def require_profiler(framework: str) -> Any:
@@ -96,7 +96,7 @@ def of_file(
     names = [signposts] if isinstance(signposts, str) else list(signposts)
     if not profile_files.is_json(path):
         return _of_ops_csv(path, card, step, names, None if trace is None else str(trace), str(replay))
-    if (names, trace, replay) != ([profile_parts.AUTO], None, profile_parts.AUTO):
+    if (names, trace, replay) != ([parts.AUTO], None, parts.AUTO):
         raise WorkbenchError(f"signposts, trace and replay are for Tenstorrent's CSV: choose a pass of {path} by step")
     timeline = _of_json(path, step)
     device = timeline.device
@@ -134,7 +134,7 @@ def _of_json(path: Path, step: int | str | None) -> Timeline:
             return Timeline.from_json(fields)
         if onnx_profile.is_profile(events):
             return onnx_profile.read(events, str(path), step)
-        return require("workbench.backends.torch.trace_file", "torch").read(events, fields, str(path), step)
+        return require("workbench.profiles.torch.trace_file", "torch").read(events, fields, str(path), step)
     except WorkbenchError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -147,8 +147,8 @@ def passes_of_ops_csv(path: Path, target: Card | None) -> Iterator[Timeline]:
     """Give each part of a Tenstorrent profile that may be one pass, the latest first."""
     file = ops_csv.read(path)
     card, doubts = tt_profile.card_of(file, target)
-    whole = profile_parts.select(file, [profile_parts.WHOLE])
-    for part in [*reversed(profile_parts.alternatives(file)), whole]:
+    whole = parts.select(file, [parts.WHOLE])
+    for part in [*reversed(parts.alternatives(file)), whole]:
         timeline = tt_profile.timeline_of(part, card, file.worker_cores)
         yield dataclasses.replace(timeline, warnings=doubts + timeline.warnings)
 
@@ -157,11 +157,11 @@ def _of_ops_csv(
     path: Path, target: Card | None, step: int | str | None, signposts: list[str], trace: str | None, replay: str
 ) -> Timeline:
     if str(step).lower() == EVERY:
-        signposts, step = [profile_parts.WHOLE], None
+        signposts, step = [parts.WHOLE], None
     if step is not None and not str(step).isdecimal():
         raise WorkbenchError(f"step={step} does not exist: give a window's number, or all")
     file = ops_csv.read(path)
     card, doubts = tt_profile.card_of(file, target)
-    part = profile_parts.select(file, signposts, 1 if step is None else int(step), trace, replay)
+    part = parts.select(file, signposts, 1 if step is None else int(step), trace, replay)
     timeline = tt_profile.timeline_of(part, card, file.worker_cores)
     return dataclasses.replace(timeline, warnings=doubts + timeline.warnings)

@@ -4,13 +4,13 @@ import functools
 import re
 from collections.abc import Callable
 
-from workbench.backends.ttnn import profile_costs
-from workbench.backends.ttnn.ops_csv import Op, Profile, Program, Tensor
-from workbench.backends.ttnn.profile_parts import Part
 from workbench.core import op_classes, roofline, wording
 from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host.hardware import Device
 from workbench.core.timeline import TimedOp, Timeline
+from workbench.profiles.tt import costs
+from workbench.profiles.tt.ops_csv import Op, Profile, Program, Tensor
+from workbench.profiles.tt.parts import Part
 
 SOURCE = "Tenstorrent's profiler"
 MAX_OPS = 200_000
@@ -38,14 +38,14 @@ def timeline_of(part: Part, card: roofline.Card, worker_cores: int | None = None
     if len(part.ops) > MAX_OPS:
         raise WorkbenchError(f"{len(part.ops):,} ops are over the limit of {MAX_OPS:,}: choose a window or a replay")
     cores = card.grid[0] * card.grid[1] if card.grid else None
-    cost_of = functools.cache(profile_costs.cost_of)
+    cost_of = functools.cache(costs.cost_of)
     settings = functools.cache(_settings)
 
     def timed(op: Op) -> TimedOp:
         program = op.program
         details = {"line": op.line, **settings(program), "in_graph": bool(op.replay)}
         cost = cost_of(program)
-        if profile_costs.has_stale_shapes(op):
+        if costs.has_stale_shapes(op):
             cost = None
             details["stale_shapes"] = True
         return TimedOp(

@@ -8,9 +8,9 @@ import math
 import re
 from collections.abc import Sequence
 
-from workbench.backends.ttnn.ops_csv import Op, Program, Tensor
 from workbench.core.op_classes import OTHER, bare, class_of
 from workbench.core.work import OpCost
+from workbench.profiles.tt.ops_csv import Op, Program, Tensor
 
 
 def has_stale_shapes(op: Op) -> bool:

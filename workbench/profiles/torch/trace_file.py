@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from workbench.backends.torch import trace_costs, trace_events
-from workbench.backends.torch.trace_costs import Recorded
-from workbench.backends.torch.trace_events import Event, Kernel
 from workbench.core import op_classes, timeline, wording
 from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host.hardware import Device
 from workbench.core.timeline import TimedOp, Timeline
+from workbench.profiles.torch import trace_costs, trace_events
+from workbench.profiles.torch.trace_costs import Recorded
+from workbench.profiles.torch.trace_events import Event, Kernel
 
 SOURCE = "torch's profiler"
 NUMBERED_PASS = re.compile(r"(step|iter|iteration|pass|batch|run)\W?_?\d+", re.IGNORECASE)

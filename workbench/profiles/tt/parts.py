@@ -7,9 +7,9 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from workbench.backends.ttnn.ops_csv import Op, Profile
 from workbench.core import display, timeline, wording
 from workbench.core.errors import RunWarning, WorkbenchError, nearest
+from workbench.profiles.tt.ops_csv import Op, Profile
 
 AUTO = "auto"
 WHOLE = "none"  # as `signposts`

@@ -1,0 +1,1 @@
+"""torch's profiler: its trace, and a live run of it."""

@@ -1,0 +1,1 @@
+"""The ops CSV of Tenstorrent's profiler. Reading one needs no ttnn."""
