@@ -6,4 +6,8 @@ gbs: 288
 memory_gb: 12
 grid: [8, 8] # usable cores; the matmul rates follow from these, the clock and the math fidelity
 ghz: 1.0
-source: Tenstorrent's product pages and tt-metal's tech reports
+source:
+  gbs: Tenstorrent's product page for the n300, halved
+  memory_gb: Tenstorrent's product page for the n300, halved
+  grid: ttnn's compute_with_storage_grid_size on its mock of the n300
+  ghz: Tenstorrent's product page for the n300

@@ -43,6 +43,8 @@ int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* active) {
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
     switch (attribute) {
+        case cudaDevAttrMultiProcessorCount: return give(value, 128);
+        case cudaDevAttrL2CacheSize: return give(value, 32 << 20);
         case cudaDevAttrIntegrated: return give(value, card::is_integrated());
         case cudaDevAttrComputeCapabilityMajor: return give(value, card::capability() / 10);
         case cudaDevAttrComputeCapabilityMinor: return give(value, card::capability() % 10);

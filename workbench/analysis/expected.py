@@ -6,17 +6,16 @@ from typing import Annotated, Self
 import numpy as np
 import pydantic
 
-from workbench.core import op_classes, wording
+from workbench.core import op_classes
 from workbench.core.host import files
 from workbench.core.host.settings import Strict
 from workbench.core.roofline import Card, Ceilings
 from workbench.core.work import OpCost, Work
-from workbench.profiles import advice
 
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
 Range = tuple[float, float]
 KINDS = ("product", "unaligned", "attention", "other")
-RELIABLE = 0.75  # of unseen times, which a range must hold for its top to be planned on
+RELIABLE = 0.75  # of unseen times, which must fall in a range for it to be given
 
 
 class Rates(Strict):
@@ -38,9 +37,8 @@ class Fit(Strict):
     overshoot: pydantic.PositiveFloat  # the most that one of those was over the top of its range, as a factor
 
     @property
-    def margin(self) -> float:
-        """The factor over the top of the range that a yes needs."""
-        return 1.0 if self.unseen[0] >= RELIABLE * self.unseen[1] else max(self.overshoot, 1.0)
+    def holds(self) -> bool:
+        return self.unseen[0] >= RELIABLE * self.unseen[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +69,7 @@ def _kind_of(cost: OpCost) -> str:
         return "attention"
     if not cost.flops:
         return "other"
-    return "unaligned" if advice.is_unaligned(cost.dtype, *cost.dims[1:]) else "product"
+    return "unaligned" if op_classes.is_unaligned(cost.dtype, *cost.dims[1:]) else "product"
 
 
 def fit_of(card: Card) -> Fit | None:
@@ -90,21 +88,19 @@ def device_ms(work: Work, card: Card, fit: Fit) -> Range:
     return around(float(Demands.of(work, ceilings).ms(fit.rates).sum()), work.floor(ceilings).ms, fit.spread)
 
 
-def host_ms(work: Work, fit: Fit, device: Range) -> Range:
-    """Return what an eager host would add. It launches one op while the device runs the one before."""
+def host_ms(work: Work, fit: Fit, device: Range, waits: bool) -> Range:
+    """Return what an eager host would add. It launches one op while the device runs the last, unless it waits."""
     low, high = (len(work.costs) * us / 1e3 for us in fit.host_us)
-    return max(low - device[1], 0.0), max(high - device[0], 0.0)
+    return max(low - device[1], 0.0), high if waits else max(high - device[0], 0.0)
 
 
-def basis(card: Card, fit: Fit) -> str:
-    """Say what the range on this card rests on."""
-    total = sum(count for models in fit.measurements.values() for count in models.values())
-    text = f"no measurement of this card, and {total} of {wording.some(fit.measurements, 3)}"
-    if own := fit.measurements.get(card.name):
-        count = sum(own.values())
-        text = f"{wording.plural(count, 'measurement')} of this card ({', '.join(own)}), and {total - count} of others"
+def basis(card: Card, fit: Fit | None) -> str:
+    """Say what the range on this card rests on, or why there is none."""
+    if fit is None:
+        return "There are no measurements to give a range."
     held, tried = fit.unseen
-    text = f"The range rests on {text}. It held {held} of {tried} times of models that it had not seen"
-    if fit.margin > 1:
-        text += f", so take it only as a guide: one port took {fit.margin:g} times its top"
-    return f"{text}."
+    text = f"{held} of {tried} measured times fell in their predicted range"
+    if not fit.holds:
+        return f"No range is given for this kind of card, since only {text}."
+    own = sum(fit.measurements.get(card.name, {}).values())
+    return f"{text} ({own or 'none'} of the {tried} from this card)."

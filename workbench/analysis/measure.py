@@ -1,16 +1,19 @@
 """How fast is a model, and how far is that from its floor?"""
 
+from __future__ import annotations
+
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from workbench.analysis.check_port import PortCheck
 from workbench.backends import frameworks, variants
 from workbench.backends.adapter import Adapter
 from workbench.backends.function import Conversions
 from workbench.backends.sessions import Sessions
 from workbench.core import interleave, roofline, wording
 from workbench.core.check import Check
+from workbench.core.errors import WorkbenchError
 from workbench.core.host import progress
 from workbench.core.interleave import Comparison
 from workbench.core.record import Row
@@ -22,7 +25,8 @@ from workbench.core.timing import Timing, time_replays
 from workbench.core.trace import Trace
 from workbench.core.work import Work
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these take longer to import than a small model takes to measure
+    from workbench.analysis.check_port import PortCheck
     from workbench.core.display import Table
 
 COMPARISON_S = 5  # the most time that taking turns with the reference lasts, beyond its least number of pairs
@@ -39,7 +43,7 @@ class Measurement(Result):
     work: Work | None = None
     floor: Floor | None = None
     check: PortCheck | None = None
-    reference: "Measurement | None" = None
+    reference: Measurement | None = None
     speed: Comparison | None = None  # against the reference, from replays that took turns
 
     @property
@@ -52,6 +56,8 @@ class Measurement(Result):
         where = f"in {wording.format_of(self.row)} on {self.about.where}"
         if not self.row.get("median_ms"):
             text = f"{subject} has no time {where}, since {self._why_untimed()}."
+            if known := self._counted():
+                text = f"{text[:-1]}; {known}."
             if self.reference and self.reference.row.get("median_ms"):
                 text += f" {self._reference_name().capitalize()} takes {wording.timed(self.reference.row)}."
             return text
@@ -64,6 +70,17 @@ class Measurement(Result):
             other = f"{self._reference_name().capitalize()} takes {wording.timed(self.reference.row)}"
             return f"{text}. {other}; there was no time to find out which is faster."
         return f"{text}."
+
+    def _counted(self) -> str:
+        """Say what is known of a port that has no clock: its floor, and how much of L1 it takes."""
+        if self.about.device.mode == "real" or self.work is None:
+            return ""
+        parts = []
+        if self.floor:
+            parts.append(f"its predicted {self.floor.binds} floor is {wording.ms(self.floor.ms)}")
+        if self.work.peak_l1_bytes is not None:
+            parts.append(self.work.l1_use())
+        return ", and ".join(parts)
 
     def _reference_name(self) -> str:
         assert self.reference
@@ -79,7 +96,7 @@ class Measurement(Result):
             self.about.device.mode, "there is nothing to run"
         )
 
-    def table(self) -> "Table":
+    def table(self) -> Table:
         from workbench.core import display
 
         return display.table([self.row, *([self.reference.row] if self.reference else [])], *COLUMNS)
@@ -170,7 +187,7 @@ def measure(
         tested, base = variants.to_run(model, inputs, sessions, options, reference)
 
         stage("timing")
-        trace = None if _is_wrong(check) else tested.capture()
+        trace = None if is_wrong(check) else tested.capture()
         own = _of_adapter(tested, trace, sessions.main, check, replays, name)
 
         stage("the reference")
@@ -185,15 +202,15 @@ def measure(
     return own
 
 
-def _is_wrong(check: PortCheck | Check | None) -> bool:
-    return check.verdict == "wrong" if isinstance(check, PortCheck) else check is not None and not check.passed
+def is_wrong(check: PortCheck | Check | None) -> bool:
+    return not check.passed if isinstance(check, Check) else check is not None and check.verdict == "wrong"
 
 
 def _of_trace(
     trace: Any, work: Work | None, check: PortCheck | Check | None, replays: _Replays, name: str
 ) -> Measurement:
     work = work or trace.session.count(trace.fn, *trace.inputs)
-    timing = replays.time(None if _is_wrong(check) else trace)
+    timing = replays.time(None if is_wrong(check) else trace)
     return _measurement(timing, work, check, trace.session, name, {"dtype": work.dtype}, [])
 
 
@@ -220,11 +237,12 @@ def _measurement(
     labels: Row,
     notes: Sequence[str],
 ) -> Measurement:
+    card = roofline.card_of(session.device.name, session.device.kind)
     ceilings = None
     if work is not None and labels.get("numerics") != "emulated":
-        card = roofline.card_of(session.device.name)
-        ceilings = session.ceilings_for(work) or (card.ceilings() if card else None)
-    port_check = check if isinstance(check, PortCheck) else None
+        with contextlib.suppress(WorkbenchError):  # `make_row` then says why there is no floor
+            ceilings = session.ceilings_for(work, timing.median_ms) or (card.ceilings() if card else None)
+    port_check = None if isinstance(check, Check) else check
     row = make_row(timing, work, port_check.check if port_check is not None else check, ceilings=ceilings, **labels)  # type: ignore[arg-type]
     row["warnings"] = list(dict.fromkeys([*notes, *row["warnings"]]))
     return Measurement(

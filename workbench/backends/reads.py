@@ -1,5 +1,6 @@
 """Which bytes of each weight and input a call has read, so that every counter tells a first read from a later one."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -96,6 +97,7 @@ class Reads:
         self.input_bytes = 0
         self._spans: dict[Hashable, tuple[np.ndarray, np.ndarray, float]] = {}  # starts, ends, and their total
         self._count = 0
+        self._charged: collections.Counter[str] = collections.Counter()  # by a weight's name
         self._latest: dict[Hashable, int] = {}  # the number of the last read, by memory and by place in it
 
     def read(self, traffic: Traffic, view: View, picks: Mapping[int, np.ndarray] | None = None) -> None:
@@ -105,16 +107,21 @@ class Reads:
         nbytes = round(starts.size * length * view.value_bytes)
         traffic.activation_bytes += nbytes
         self._count += 1
-        place = (view.key, view.offset)  # layers may lie in one stacked weight
-        if nbytes > new and view.key in self._latest:
-            last = self._latest.get(place, self._latest[view.key])
-            traffic.rereads += (Reread(nbytes - new, last, self._count, view.is_input),)
-        self._latest[place] = self._latest[view.key] = self._count
         if view.is_input:
             self.input_bytes += new
         elif starts.size:
             traffic.weights[view.name] = traffic.weights.get(view.name, 0) + new
             traffic.activation_bytes -= new
+            self._charged[view.name] += new
+        place = (view.key, view.offset)  # layers may lie in one stacked weight
+        if nbytes > new and view.key in self._latest:
+            again = Reread(nbytes - new, self._latest.get(place, self._latest[view.key]), self._count, view.is_input)
+            if not view.is_input:
+                charged = self._charged[view.name]
+                share = again.nbytes / charged if charged else None
+                again = again._replace(weight=list(traffic.weights).index(view.name), share=share)
+            traffic.rereads += (again,)
+        self._latest[place] = self._latest[view.key] = self._count
 
     def _cover(self, key: Hashable, starts: np.ndarray, length: float) -> int:
         """Add spans of bytes, and return how many of the bytes are new."""

@@ -5,6 +5,8 @@ import re
 
 OTHER = "other"
 PRODUCTS = ("matmul", "convolution", "attention")
+ALIGNMENT = 16  # bytes, of the rows that the tensor cores' fast kernels take
+WIDTHS = {"float32": 4, "tf32": 4, "bf16": 2, "fp16": 2}
 
 # Whole names, as `bare` gives them. The first class that matches is taken.
 OPS = {
@@ -77,3 +79,8 @@ def class_of(name: str) -> str:
 def class_of_kernel(name: str) -> str:
     """Classify a kernel that has no op, or whose op is unknown."""
     return next((op_class for op_class, pattern in KERNELS if re.search(pattern, name.lower())), OTHER)
+
+
+def is_unaligned(dtype: str, *sizes: float) -> bool:
+    """Tell whether a matmul's K or N keeps it off the tensor cores' fast kernels. A vector needs none of those."""
+    return any(size > 1 and size * WIDTHS.get(dtype, 1) % ALIGNMENT for size in sizes)

@@ -1,24 +1,17 @@
 """Ceilings, from a data sheet or measured, and the floor that they predict."""
 
-import contextlib
 import dataclasses
 import functools
-import hashlib
-import json
-import math
-import os
-import platform
 import re
-import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Protocol, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 
 from workbench.core import formats, wording
-from workbench.core.errors import WorkbenchError, nearest, one_line
-from workbench.core.host import files, progress
+from workbench.core.errors import WorkbenchError, nearest
+from workbench.core.host import files
 from workbench.core.host.hardware import Device
 from workbench.core.host.settings import Format, Strict, one_of
 
@@ -26,9 +19,8 @@ FIDELITY_PASSES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 # The fidelity that uses every bit of each weight format.
 FIDELITY = {"bfp4_b": "LoFi", "bfp8_b": "HiFi2", "bf16": "HiFi4", "float32": "HiFi4"}
 TENSIX_FLOP_PER_CYCLE = 4096  # at LoFi
-TENSIX_L1_BYTES = 1536 << 10
-SM_BYTES = 512 << 10  # the registers and the L1 of one of a GPU's multiprocessors, at most
-CORE_BYTES = 2 << 20  # a CPU core's own caches, at most
+TENSIX_L1_BYTES = {"wormhole": 1_499_136, "blackhole": 1_572_864}  # worker_l1_size, in ttnn's *_arch.yaml
+TENSTORRENT = re.compile(r"Tenstorrent|Blackhole|Wormhole|^[np]\d+[a-z]?$")  # in the name of one of its boards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +32,7 @@ class Ceilings:
     gbs: float
     tflops: dict[str, float]  # by dtype; only those that the device has
     on_chip_bytes: int | None = None  # the most that it can keep of a weight, between two reads
+    tensix: bool = False  # Tenstorrent's: the rates depend on the math fidelity, and L1 is no cache
 
     def charged_as(self, dtype: str) -> str:
         """The format at whose rate products in `dtype` are charged, such that the floor stays a bound.
@@ -68,9 +61,9 @@ class Ceilings:
             if dtype not in self.tflops
         ]
 
-    def at_fidelity(self, fidelity: str | None) -> Self:
-        """Tenstorrent's rates with every format at one math fidelity. These are taken to be at each format's own."""
-        if fidelity is None:
+    def at_fidelity(self, fidelity: str) -> Self:
+        """Return Tenstorrent's rates with every format at one math fidelity. These are at each format's own."""
+        if not self.tensix:
             return self
         rates = dict(self.tflops)
         for dtype in rates.keys() & FIDELITY.keys():
@@ -99,7 +92,7 @@ class Ceilings:
 class Floor:
     """A predicted bound: the weights that are read, the inputs and the outputs cross memory once.
 
-    A weight that is read again crosses again, but for what the chip can hold.
+    A weight that is read again crosses again, but for what a cache can hold.
 
     `unfused_ms` adds up each op's own roofline, with its activations in memory. It is an estimate, and no bound.
     """
@@ -126,7 +119,7 @@ class Floor:
         return "memory" if self.memory_ms >= self.compute_ms else "compute"
 
     def is_of(self, device: Device) -> bool:
-        card = card_of(device.name)
+        card = card_of(device.name, device.kind)
         return self.ceilings is not None and self.ceilings.device in (device.name, card and card.name)
 
     def row(self) -> dict[str, float | str | None]:
@@ -183,7 +176,7 @@ class Card(Strict):
     tflops: dict[Format, pydantic.PositiveFloat] = pydantic.Field(default_factory=dict)  # dense
     grid: tuple[pydantic.PositiveInt, pydantic.PositiveInt] | None = None  # Tenstorrent: usable cores, x by y
     ghz: pydantic.PositiveFloat | None = None
-    source: str = ""
+    source: str | dict[str, str] = ""  # of all its figures, or of each by its name
 
     @property
     def memory_bytes(self) -> int | None:
@@ -197,13 +190,14 @@ class Card(Strict):
     def ceilings(self, fidelity: str | None = None) -> Ceilings:
         """Tenstorrent's rates follow from the usable cores and `fidelity`, by default each format's own."""
         tflops = {}
-        on_chip = self.grid[0] * self.grid[1] * TENSIX_L1_BYTES if self.grid else None
+        l1_bytes = TENSIX_L1_BYTES["wormhole" if "wormhole" in self.name.lower() else "blackhole"]
+        on_chip = self.grid[0] * self.grid[1] * l1_bytes if self.grid else None
         if self.on_chip_mb:
             on_chip = int(self.on_chip_mb * 2**20)
         if self.grid and self.ghz:
             peak = self.grid[0] * self.grid[1] * self.ghz * TENSIX_FLOP_PER_CYCLE / 1e3
             tflops = {dtype: peak / FIDELITY_PASSES[fidelity or own] for dtype, own in FIDELITY.items()}
-        return Ceilings(self.name, "data sheet", self.gbs, tflops | self.tflops, on_chip)
+        return Ceilings(self.name, "data sheet", self.gbs, tflops | self.tflops, on_chip, self.kind == "tt")
 
 
 def cards() -> dict[str, Card]:
@@ -224,9 +218,14 @@ def card(name: str) -> Card:
     return known[name.lower()]
 
 
-def card_of(device_name: str) -> Card | None:
-    """The data sheet of a device in hand: the one with the longest `matches` found in its name."""
-    found = [card for card in cards().values() if card.matches and _names_it(card.matches, device_name)]
+def card_of(device_name: str, kind: str | None = None) -> Card | None:
+    """Find a device's data sheet: of those of its kind, the one with the longest `matches` that is in its name.
+
+    Makers share names, as P100 and N150. With no `kind`, only a name that says so is taken for Tenstorrent's.
+    """
+    kinds = [kind] if kind else ["tt"] if TENSTORRENT.search(device_name) else ["cuda", "cpu"]
+    own = [card for card in cards().values() if card.kind in kinds]
+    found = [card for card in own if card.matches and _names_it(card.matches, device_name)]
     return max(found, key=lambda card: len(card.matches), default=None)
 
 
@@ -238,67 +237,3 @@ def _names_it(words: str, device_name: str) -> bool:
     if " MIG " in device_name and "MIG" not in words:
         return False
     return bool(re.search(rf"\b(?i:{re.escape(words)})(?![0-9A-Z]| Laptop| D\b| NVL\b)", device_name))
-
-
-class Probed(Protocol):
-    """What `measured` needs of a session."""
-
-    device: Device
-
-    def probe(self, what: str) -> float | None: ...
-
-    def require_working(self, error: BaseException) -> None: ...
-
-    def is_quiet(self) -> bool: ...
-
-    def observers(self) -> list[str]: ...
-
-
-def measured(session: Probed, dtypes: Sequence[str]) -> Ceilings:
-    """Cached for 30 days, or until the host, the device or what sets its speed changes."""
-    device = session.device
-    steady = {k: v for k, v in device.facts.items() if not k.startswith("current_")}
-    identity = json.dumps([platform.node(), device.name, device.index, steady], sort_keys=True, default=str)
-    path = files.cache_dir("ceilings") / f"{device.kind}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
-    try:
-        rates = files.read_data(path, dict[str, float | None])
-    except WorkbenchError:
-        rates = {}
-    if (rates.get("expires") or 0) < time.time():
-        rates = {}
-    if missing := [what for what in dict.fromkeys(("read", *dtypes)) if what not in rates]:
-        progress.say(f"measuring the ceilings of {device.name}: {', '.join(missing)}")
-        undisturbed = session.is_quiet() and not session.observers()
-        rates |= _probed(session, missing)
-        # Rates taken beside other work are too low, so they are kept only for a while.
-        with contextlib.suppress(WorkbenchError):  # a read-only home only costs the cache
-            expiry = min(rates.get("expires") or math.inf, time.time() + (30 * 86400 if undisturbed else 600))
-            files.write_atomic(path, json.dumps(rates | {"expires": expiry}))
-    tflops = {dtype: rate for dtype in dtypes if (rate := rates.get(dtype))}
-    if not (gbs := rates.get("read")):
-        raise WorkbenchError(f"the read bandwidth of {device.name} could not be measured")
-    return Ceilings(device.name, "measured", gbs, tflops, _on_chip_bytes(device))
-
-
-def _on_chip_bytes(device: Device) -> int | None:
-    if sheet := card_of(device.name):
-        return sheet.ceilings().on_chip_bytes
-    if not (cache := device.facts.get("cache_bytes")):
-        return None
-    if device.kind == "cpu":
-        return cache + (os.cpu_count() or 1) * CORE_BYTES
-    return cache + device.facts.get("multiprocessors", 0) * SM_BYTES
-
-
-def _probed(session: Probed, wanted: Sequence[str]) -> dict[str, float | None]:
-    """A narrow format whose product fails is left out, and tried again next time: the others can do without it."""
-    rates = {}
-    for what in wanted:
-        try:
-            rates[what] = session.probe(what)
-        except RuntimeError as error:
-            session.require_working(error)
-            if what == "read" or _bits(what) >= 16:
-                raise
-            progress.say(f"{session.device.name} has no measured rate for {what}: {one_line(error, 200)}")
-    return rates

@@ -95,15 +95,15 @@ def _floor(work: Work, ceilings: Ceilings | str | None, timing: Timing) -> Floor
     device = timing.device
     if ceilings is None and device is not None and device.mode == "real":
         if timed_on := session.holding(device):
-            ceilings = timed_on.ceilings_for(work)
+            ceilings = timed_on.ceilings_for(work, timing.median_ms)
         else:
             with session.open_session(device.spec, timing.framework) as again:
-                ceilings = again.ceilings_for(work)
+                ceilings = again.ceilings_for(work, timing.median_ms)
     return None if ceilings is None else work.floor(ceilings)
 
 
 def _against(floor: Floor, work: Work, median_ms: float, device: Device) -> Row:
-    card = roofline.card_of(device.name)
+    card = roofline.card_of(device.name, device.kind)
     return {
         "x_floor": median_ms / floor.ms if floor.ms else None,
         "datasheet_floor_ms": work.floor(card.ceilings()).ms if card else None,

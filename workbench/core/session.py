@@ -6,6 +6,7 @@ import importlib
 import inspect
 import itertools
 import os
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
@@ -14,7 +15,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import psutil
 
-from workbench.core import arrays, roofline
+from workbench.core import arrays, measured, roofline
 from workbench.core.errors import WorkbenchError, nearest, one_line, require
 from workbench.core.host import hardware, lock
 from workbench.core.trace import Trace, by_position, in_order
@@ -92,13 +93,26 @@ class Session:
             raise WorkbenchError(f"a {self.framework} session cannot count: give its class a method count(fn, *inputs)")
         return require(COUNTERS[self.framework], self.framework).count_on(self, *by_position(fn, inputs, named_inputs))
 
-    def ceilings(self, dtypes: Sequence[str] = ("float32", "bf16")) -> roofline.Ceilings | None:
-        """Read bandwidth and matmul rates, measured here and cached. None where nothing can be timed."""
-        return roofline.measured(self, dtypes) if self.device.mode == "real" else None
+    def ceilings(self, dtypes: Sequence[str] = ("float32", "bf16"), beaten: bool = False) -> roofline.Ceilings | None:
+        """Return the device's read bandwidth and matmul rates, measured and cached. None where nothing can be timed.
 
-    def ceilings_for(self, work: Work) -> roofline.Ceilings | None:
-        """The ceilings that the floor of `work` needs."""
-        return self.ceilings(roofline.worth_measuring(work.flops_by_dtype))
+        `beaten` says that a time was under the floor that they gave, so that they are measured again.
+        """
+        return measured.ceilings(self, dtypes, beaten) if self.device.mode == "real" else None
+
+    def ceilings_for(self, work: Work, took_ms: float | None = None) -> roofline.Ceilings | None:
+        """Return the ceilings that the floor of `work` needs: the data sheet's, where they cannot be measured."""
+        dtypes = roofline.worth_measuring(work.flops_by_dtype)
+        try:
+            found = self.ceilings(dtypes)
+        except WorkbenchError as error:
+            self.require_working(error)
+            if not (card := roofline.card_of(self.device.name, self.device.kind)):
+                raise
+            return card.ceilings()
+        if found and took_ms and took_ms < work.least_ms(found):
+            return self.ceilings(dtypes, beaten=True)
+        return found
 
     def require_open(self) -> None:
         if self.closed:
@@ -173,7 +187,7 @@ class Session:
         """Whether it is known that no other work has the device now."""
         if self.device.kind == "cuda":
             return _nvml().is_idle(self.device.facts["uuid"])
-        return self.device.kind != "cpu" or psutil.cpu_percent(0.2) <= BUSY_PERCENT
+        return self.device.kind != "cpu" or _others_cpu_percent() <= BUSY_PERCENT
 
     def observers(self) -> list[str]:
         """Profilers and watchers that are slowing the device now."""
@@ -221,6 +235,13 @@ def find_open(spec: str | None, framework: str) -> Session | None:
 def register_backend(framework: str, session_class: str, kinds: Sequence[str]) -> None:
     """Make `open_session(framework=...)` use the class `package.module:Name`, on those kinds of device."""
     BACKENDS[framework] = (session_class, tuple(kinds))
+
+
+def _others_cpu_percent(seconds: float = 0.1) -> float:
+    """Leave out this process, whose thread pools spin for a while after their work."""
+    start = time.process_time()
+    whole = psutil.cpu_percent(seconds)
+    return whole - 100 * (time.process_time() - start) / seconds / (os.cpu_count() or 1)
 
 
 def _nvml() -> ModuleType:

@@ -61,7 +61,8 @@ class Timeline:
         fields = {name: value for name, value in saved.items() if name != "schema"}
         fields["ops"] = [TimedOp(**op | {"cost": op["cost"] and cost(op["cost"])}) for op in saved["ops"]]
         fields["device"] = Device(**saved["device"])
-        fields["ceilings"] = saved["ceilings"] and Ceilings(**saved["ceilings"])
+        is_tt = fields["device"].kind == "tt"
+        fields["ceilings"] = saved["ceilings"] and Ceilings(**saved["ceilings"] | {"tensix": is_tt})
         fields["warnings"] = [RunWarning(*warning) for warning in saved["warnings"]]
         return cls(**fields)
 

@@ -19,6 +19,10 @@ def ms(value: float) -> str:
     return f"{figure(value)} ms"
 
 
+def ms_range(bounds: tuple[float, float]) -> str:
+    return f"{figure(bounds[0])} to {ms(bounds[1])}"
+
+
 def size(nbytes: float) -> str:
     return _scaled(nbytes, "B")
 

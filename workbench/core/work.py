@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from workbench.core.display import Table
 
 COLUMNS = ("name", "op", "op_class", "dtype", "flops", "weight_bytes", "activation_bytes")
+FASTEST = "LoFi"
 
 
 class Reread(NamedTuple):
@@ -25,6 +26,8 @@ class Reread(NamedTuple):
     last: int
     now: int
     is_input: bool = False
+    weight: int = 0  # its place among the op's `weights`
+    share: float | None = None  # of what earlier ops were charged for that weight, which holds in any format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +43,7 @@ class OpCost:
     name: str = ""  # its matrix, module or node
     act: str | None = None
     op_class: str = ""  # the group that reports show it in; by default `op`
-    fidelity: str | None = None  # Tenstorrent's math fidelity, where it is not the format's own
+    fidelity: str | None = None  # Tenstorrent's math fidelity. Where it is not known, a floor takes the fastest
     details: Mapping[str, object] = dataclasses.field(default_factory=dict)  # more columns for `Work.ops`
     rereads: tuple[Reread, ...] = ()  # they are a part of `activation_bytes`
     masked_flops: int = 0  # the part of `flops` that a mask hides, and that a kernel may skip
@@ -54,7 +57,7 @@ class OpCost:
         return self.op_class or self.op
 
     def compute_ms(self, ceilings: Ceilings) -> float:
-        return ceilings.at_fidelity(self.fidelity).compute_ms(self.flops - self.masked_flops, self.dtype)
+        return ceilings.at_fidelity(self.fidelity or FASTEST).compute_ms(self.flops - self.masked_flops, self.dtype)
 
     def roofline_ms(self, ceilings: Ceilings) -> float:
         """The least time of this op alone, with its activations in memory."""
@@ -75,6 +78,7 @@ class Work:
     peak_l1_bytes: int | None = None  # Tenstorrent: the most on-chip memory that one core holds
     stages: Mapping[str, "Work"] = dataclasses.field(default_factory=dict)
     l1_limit_bytes: int | None = None  # and the most that a core can hold
+    waits: list[str] = dataclasses.field(default_factory=list)  # where the host needs a value from the device
 
     @classmethod
     def in_stages(cls, stages: Mapping[str, "Work"]) -> Self:
@@ -85,6 +89,7 @@ class Work:
             input_bytes=sum(part.input_bytes for part in parts),
             output_bytes=sum(part.output_bytes for part in parts),
             uncounted=[op for part in parts for op in part.uncounted],
+            waits=[place for part in parts for place in part.waits],
             plan={name: spec for part in parts for name, spec in part.plan.items()},
             stages=dict(stages),
         )
@@ -120,7 +125,11 @@ class Work:
     @property
     def stored_bytes(self) -> int:
         """The weights that are read, each counted once."""
-        return sum({name: nbytes for cost in self.costs for name, nbytes in cost.weights.items()}.values())
+        largest: collections.Counter[str] = collections.Counter()
+        for cost in self.costs:
+            for name, nbytes in cost.weights.items():
+                largest[name] = max(largest[name], nbytes)
+        return largest.total()
 
     @property
     def floor_bytes(self) -> int:
@@ -142,6 +151,24 @@ class Work:
             between += kept
             crossing += read.nbytes - kept
         return crossing
+
+    def streamed(self) -> "Work":
+        """Return the same work on a chip with no cache, as Tenstorrent's: each read of a weight is charged in full."""
+        charged: collections.Counter[str] = collections.Counter()
+        costs = []
+        for cost in self.costs:
+            charged.update(cost.weights)
+            names = list(cost.weights) or [cost.name]
+            weights = collections.Counter(cost.weights)
+            again = [read for read in cost.rereads if not read.is_input]
+            for read in again:
+                name = names[min(read.weight, len(names) - 1)]
+                weights[name] += round((read.share or 0) * charged[name]) or read.nbytes
+            activation_bytes = cost.activation_bytes - sum(read.nbytes for read in again)
+            inputs = tuple(read for read in cost.rereads if read.is_input)
+            changes = {"weights": dict(weights), "activation_bytes": activation_bytes, "rereads": inputs}
+            costs.append(dataclasses.replace(cost, **changes) if again else cost)  # type: ignore[arg-type]
+        return dataclasses.replace(self, costs=costs)
 
     @property
     def working_set_bytes(self) -> int:
@@ -187,13 +214,14 @@ class Work:
             ceilings = roofline.card(ceilings).ceilings()
         notes = ceilings.substitutions(self.flops_by_dtype)
         notes += [warning for warning in self.warnings if warning.kind == "loose_floor"]
+        moved = self.streamed() if ceilings.tensix else self
         again = 0
         if ceilings.on_chip_bytes is not None:
-            again = self.reread_bytes(ceilings.on_chip_bytes)
-        elif self.reread_bytes(0) > self.floor_bytes:
+            again = moved.reread_bytes(ceilings.on_chip_bytes)
+        elif moved.reread_bytes(0) > moved.floor_bytes:
             notes.append(f"what {ceilings.device} holds on chip is not known, so weights that are read again are free")
         floor = Floor(
-            memory_ms=ceilings.memory_ms(self.floor_bytes + again),
+            memory_ms=ceilings.memory_ms(moved.floor_bytes + again),
             compute_ms=sum(cost.compute_ms(ceilings) for cost in self.costs),
             ceilings=ceilings,
             notes=tuple(notes),
@@ -201,6 +229,12 @@ class Work:
         )
         one_by_one = sum(cost.roofline_ms(ceilings) for cost in self.costs)
         return dataclasses.replace(floor, unfused_ms=max(one_by_one, floor.ms))
+
+    def least_ms(self, ceilings: Ceilings) -> float:
+        """Return the floor, but only that of the products if the data could stay on chip from call to call."""
+        floor = self.floor(ceilings)
+        held = self.stored_bytes + self.input_bytes + self.output_bytes
+        return floor.compute_ms if held <= (ceilings.on_chip_bytes or 0) else floor.ms
 
     def in_tf32(self) -> "Work":
         """Return the same work with its float32 products in TF32, which has float32's bytes."""
@@ -214,6 +248,10 @@ class Work:
         totals.insert(0, "ops", grouped.size())
         return totals.sort_values(["flops", "weight_bytes"], ascending=False).reset_index()
 
+    def l1_use(self) -> str:
+        limit = f" of {wording.size(self.l1_limit_bytes)}" if self.l1_limit_bytes else ""
+        return f"a core's L1 peaks at {wording.size(self.peak_l1_bytes or 0)}{limit}"
+
     def __repr__(self) -> str:
         text = (
             f"{wording.plural(len(self.costs), 'op')} with {wording.flops(self.flops)}, "
@@ -221,9 +259,7 @@ class Work:
             f"and {wording.size(self.output_bytes)} out"
         )
         if self.peak_l1_bytes is not None:
-            text += f"; a core's L1 peaks at {wording.size(self.peak_l1_bytes)}"
-        if self.l1_limit_bytes:
-            text += f" of {wording.size(self.l1_limit_bytes)}"
+            text += f"; {self.l1_use()}"
         if self.uncounted:
             text += f"; not counted: {wording.some(self.uncounted)}"
         return text

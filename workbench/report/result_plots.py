@@ -8,7 +8,7 @@ from workbench.analysis.profile import Profile
 from workbench.analysis.search_precision import PrecisionSearch
 from workbench.core import display
 from workbench.core.result import Result
-from workbench.report import plots, profile_plots, search_plots
+from workbench.report import plots, prediction_plots, profile_plots, search_plots
 
 
 def draw(result: Result) -> plots.Plot | None:
@@ -19,7 +19,7 @@ def draw(result: Result) -> plots.Plot | None:
         case PortCheck():
             return plots.error_by_depth(result.layers)
         case Prediction():
-            return plots.work_on_roofline(result.work, result.card.ceilings())
+            return prediction_plots.against_deadline(result)
         case Deployment():
             return search_plots.real_against_emulated(result)
         case Profile():

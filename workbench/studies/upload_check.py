@@ -29,22 +29,28 @@ def against_plan(trace: Trace, planned: Work) -> RunWarning | None:
     except WorkbenchError as error:
         return RunWarning("plan_unchecked", f"the port's upload plan could not be checked: {error}")
 
-    plan_bytes = sum({name: nbytes for cost in planned.costs for name, nbytes in cost.weights.items()}.values())
-    matrix_bytes = _matrix_bytes(counted) - _cached_bytes(counted, trace, session)
+    plan_bytes = planned.stored_bytes
+    distinct_bytes = _distinct_bytes(counted, session)
+    matrix_bytes = _matrix_bytes(counted, session) - _cached_bytes(counted, trace, session)
     if matrix_bytes > plan_bytes * (1 + TOLERANCE):
         return _differs(f"at least {wording.size(matrix_bytes)}", plan_bytes)
-    if counted.total_bytes >= plan_bytes * (1 - TOLERANCE):
+    if distinct_bytes >= plan_bytes * (1 - TOLERANCE):
         return None
     if counted.uncounted:
         unseen = wording.some(counted.uncounted)
         return RunWarning("plan_unchecked", f"the port's upload plan could not be checked, as it runs {unseen}")
-    return _differs(f"at most {wording.size(counted.total_bytes)}", plan_bytes)
+    return _differs(f"at most {wording.size(distinct_bytes)}", plan_bytes)
 
 
-def _matrix_bytes(counted: Work) -> int:
+def _distinct_bytes(counted: Work, session: Session) -> int:
+    """ttnn's count charges a weight at each read, and the others at the first."""
+    return counted.stored_bytes if session.device.kind == "tt" else counted.total_bytes
+
+
+def _matrix_bytes(counted: Work, session: Session) -> int:
     products = [cost for cost in counted.costs if cost.flops and not ATTENTION.search(cost.op)]
     casts = [cost for cost in counted.costs if cost.op in CASTS]
-    return sum(cost.weight_bytes for cost in products + casts)
+    return _distinct_bytes(Work(products + casts), session)
 
 
 def _cached_bytes(counted: Work, trace: Trace, session: Session) -> int:

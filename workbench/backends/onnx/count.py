@@ -130,13 +130,22 @@ class _Counter:
         self.reads = Reads()
         self.costs: list[OpCost] = []
         self.uncounted: list[str] = []
+        self.waits: list[str] = []
         self.held: dict[tuple[int, str], int] = {}
         self.bodies: dict[bytes, tuple[Any, ort_probe.Probe]] = {}
 
     def work(self, output_bytes: int) -> Work:
         uncounted = list(dict.fromkeys(self.uncounted))
         held = sum(self.held.values())
-        return Work(self.costs, self.reads.input_bytes, output_bytes, uncounted, parameter_bytes=held, ran=True)
+        return Work(
+            self.costs,
+            self.reads.input_bytes,
+            output_bytes,
+            uncounted,
+            parameter_bytes=held,
+            ran=True,
+            waits=self.waits,
+        )
 
     def add(self, model: Any, values: Values, folder: Path | None) -> None:
         scope = _Scope(model, folder, values, {}, {}, set())
@@ -207,6 +216,8 @@ class _Counter:
     def control(self, scope: _Scope, node: Any) -> None:
         """Count the branch that is taken, or each pass of a loop."""
         attributes = graphs.attributes(node)
+        if node.op_type != "Scan":  # the host takes the branch
+            self.waits.append(graphs.label(node))
         if node.op_type == "If":
             self.body(scope, node, attributes["then_branch" if scope.value(node.input[0]) else "else_branch"], [])
         elif node.op_type == "Loop":

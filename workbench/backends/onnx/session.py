@@ -13,10 +13,10 @@ import onnx  # noqa: F401  # first: under conda, onnxruntime's wheel would load 
 import onnxruntime as ort
 
 from workbench.backends import nvml
-from workbench.backends.onnx import loading
+from workbench.backends.onnx import ceilings, loading
 from workbench.backends.onnx import providers as ort_providers
 from workbench.backends.onnx.providers import CPU, CUDA, TENSORRT
-from workbench.core import arrays, timing
+from workbench.core import arrays
 from workbench.core.errors import RunWarning, WorkbenchError, one_line
 from workbench.core.session import Session
 from workbench.core.trace import Trace
@@ -261,16 +261,4 @@ class OrtSession(Session):
         return runtime
 
     def probe(self, what: str) -> float | None:
-        """On the CPU the ceilings are onnxruntime's own, so that they have its threads and need no torch."""
-        if self.cuda:
-            return super().probe(what)
-        if what not in ("read", "float32", "int8"):
-            return None
-        # One row streams a 512 MiB matrix; many rows reuse a small one.
-        rows, inner, columns = (1, 32768, 4096) if what == "read" else (1024, 2048, 2048)
-        x_type, w_type = (np.uint8, np.int8) if what == "int8" else (np.float32, np.float32)
-        model = self.load(ort_providers.matmul_model(np.ones((inner, columns), w_type)))
-        trace = self.capture(model, np.ones((rows, inner), x_type), verify=False)
-        ms = min(timing.time_replays(trace, warmup=1, reps=30, budget_s=1).samples_ms)
-        trace.release()
-        return 4 * inner * columns / ms / 1e6 if what == "read" else 2 * rows * inner * columns / ms / 1e9
+        return super().probe(what) if self.cuda else ceilings.probe(self, what)

@@ -1,10 +1,13 @@
 """Measure a device's read bandwidth and its matmul rates."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from workbench.backends import probing
 from workbench.backends.torch import cpu_products
 from workbench.backends.torch.float32 import float32_precision
 from workbench.backends.torch.ops import DTYPES
@@ -12,30 +15,53 @@ from workbench.core import timing
 
 
 def probe(session: Any, what: str) -> float | None:
-    if what == "read":
-        size = min(max(8 * (session.device.facts["cache_bytes"] or 0), 1 << (31 if session.cuda else 29)), 1 << 31)
-        x = torch.ones(size // 4 // 4096, 4096, device=session.torch_device)
-        row = torch.ones(4096, device=session.torch_device)
-        return size / min(_best_ms(session, x.sum), _best_ms(session, lambda: x @ row)) / 1e6
-    if what not in (*session.native_dtypes(), "int8"):
+    if what not in ("read", "int8", *session.native_dtypes()):
         return None
-    # A CPU without bf16 instructions can be a hundred times slower in it: grow only while a product is quick.
-    rates = []
-    for n in (4096, 8192) if session.cuda else (256, 1024, 2048):
+    with _on_every_core(session):
+        if what == "read":
+            return _read_gbs(session)
         with float32_precision(what):
-            ms = min(_best_ms(session, fn) for fn in _matmuls(session, n, what))
-        rates.append(2 * n**3 / ms / 1e9)
-        if ms > 20:
-            break
-    return max(rates)
+            rate = probing.matmul_tflops(session, lambda side: _best_ms(session, _matmuls(session, side, what)))
+    return rate if session.cuda else max(rate, _onnxruntimes(session, what))
+
+
+def _onnxruntimes(session: Any, dtype: str) -> float:
+    """Its kernels are the fastest on some CPUs: on an EPYC, by a quarter in float32, and a hundred times in int8."""
+    try:
+        from workbench.backends.onnx import ceilings
+    except ImportError:
+        return 0.0
+    return ceilings.probe(session, dtype) or 0.0
+
+
+@contextlib.contextmanager
+def _on_every_core(session: Any) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    if not session.cuda:
+        torch.set_num_threads(probing.cores(session))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _read_gbs(session: Any) -> float:
+    x = torch.ones(probing.read_rows(session), probing.ROW, dtype=torch.float32, device=session.torch_device)
+    row = x[0].clone()
+    ways: list[Callable[[Any], Any]] = [torch.sum, lambda matrix: matrix @ row]
+    if session.cuda:
+        return x.nbytes / _best_ms(session, [functools.partial(way, x) for way in ways]) / 1e6
+    pieces = probing.pieces(session, len(x))
+    return max(probing.read_gbs([functools.partial(way, x[piece]) for piece in pieces], pieces[0]) for way in ways)
 
 
 def _matmuls(session: Any, n: int, dtype: str) -> list[Callable[[], Any]]:
     """One square product in each way that this device has."""
+    own = {"device": session.torch_device, "generator": torch.Generator(session.torch_device)}  # not the user's
     if dtype == "int8":
-        a, b = torch.randint(-128, 128, (2, n, n), dtype=torch.int8, device=session.torch_device)
+        a, b = torch.randint(-128, 128, (2, n, n), dtype=torch.int8, **own)
         return [lambda: torch._int_mm(a, b.T)]
-    a, b = (torch.randn(n, n, device=session.torch_device).to(DTYPES[dtype]) for _ in range(2))
+    a, b = (torch.randn(n, n, **own).to(DTYPES[dtype]) for _ in range(2))
     if dtype == "fp8_e4m3":
         one = torch.ones((), device=session.torch_device)
         return [lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)]
@@ -45,8 +71,12 @@ def _matmuls(session: Any, n: int, dtype: str) -> list[Callable[[], Any]]:
     return [lambda: a @ b.T, lambda: cpu_products.onednn(a, packed, None, None)]
 
 
-def _best_ms(session: Any, fn: Callable[[], Any]) -> float:
-    trace = session.capture(fn, calls=5 if session.cuda else 1, verify=False)
-    best = min(timing.time_replays(trace, warmup=1, reps=30, budget_s=0.7 if session.cuda else 0.4).samples_ms)
-    trace.release()
-    return best
+def _best_ms(session: Any, ways: list[Callable[[], Any]]) -> float:
+    if not session.cuda:
+        return min(probing.best_ms(ways, len(ways) * probing.MATMUL_S))
+    samples = []
+    for fn in ways:
+        trace = session.capture(fn, calls=5, verify=False)
+        samples += timing.time_replays(trace, warmup=1, reps=30, budget_s=0.7).samples_ms
+        trace.release()
+    return min(samples)

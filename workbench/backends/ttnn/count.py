@@ -111,7 +111,7 @@ def count_on(session: Session, fn: Callable[..., Any], inputs: Sequence[Any]) ->
         uncounted=list(dict.fromkeys(counter.uncounted)),
         peak_l1_bytes=int(ttnn.graph.extract_resource_usage_per_core(graph).peak_total),
         l1_limit_bytes=session.device.facts.get("l1_bytes_per_core"),
-    )
+    ).streamed()
 
 
 @contextlib.contextmanager

@@ -134,11 +134,11 @@ class TtnnSession(Session):
         self.traces.add(trace)
         return trace
 
-    def ceilings(self, dtypes: Sequence[str] = ("float32", "bf16")) -> roofline.Ceilings | None:
+    def ceilings(self, dtypes: Sequence[str] = ("float32", "bf16"), beaten: bool = False) -> roofline.Ceilings | None:
         """The board's data sheet, on the grid that was opened: a tuned kernel beats any probe made of stock ops."""
-        card = roofline.card_of(self.device.name)
+        card = roofline.card_of(self.device.name, "tt")
         if card is None or self.device.mode != "real":
-            return super().ceilings(dtypes)
+            return super().ceilings(dtypes, beaten)
         sheet = card.model_copy(update={"grid": self.grid}).ceilings()
         return dataclasses.replace(sheet, device=self.device.name)
 

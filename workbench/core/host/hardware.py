@@ -29,7 +29,7 @@ OBSERVERS = (
 )
 # format: the first compute capability that multiplies in it
 CUDA_FORMATS = {"float32": 0.0, "fp16": 0.0, "tf32": 8.0, "bf16": 8.0, "fp8_e4m3": 8.9}
-CUDA_ATTRIBUTES = {"integrated": 18, "major": 75, "minor": 76}  # as cuda.h numbers them
+CUDA_ATTRIBUTES = {"multiprocessors": 16, "integrated": 18, "l2_bytes": 38, "major": 75, "minor": 76}  # as in cuda.h
 left_attached: set[str] = set()  # observers of the GPU that stay in this process until it ends
 
 
@@ -167,6 +167,8 @@ def _gpu(cuda: ctypes.CDLL, index: int) -> Device:
         "uuid": f"GPU-{card}",
         "capability": f"{attribute('major')}.{attribute('minor')}",
         "integrated": bool(attribute("integrated")),
+        "multiprocessors": attribute("multiprocessors"),
+        "cache_bytes": attribute("l2_bytes") or None,
         "driver_cuda": f"{version.value // 1000}.{version.value % 1000 // 10}",
     }
     if hasattr(cuda, "cuDeviceGetUuid_v2") and (own := identity(cuda.cuDeviceGetUuid_v2)) != card:
@@ -216,11 +218,17 @@ def cpu_throttle_counters() -> dict[str, int]:
     return {"the container's CPU quota": int(quota[1]) if quota else 0, "heat": int(heat or 0)}
 
 
+def free_memory() -> int:
+    """Return the bytes that the host has free, within this process's cgroup."""
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(ValueError):
+        free = min(free, int(read_system("/sys/fs/cgroup/memory.max")))
+    return free
+
+
 def require_memory(nbytes: float, what: str, free: float | None = None) -> None:
-    """Refuse work that cannot fit. `free` is the device's figure; the default is the host's, within its cgroup."""
+    """Refuse work that cannot fit. `free` is the device's figure; the default is the host's."""
     if free is None:
-        free = psutil.virtual_memory().available
-        with contextlib.suppress(ValueError):
-            free = min(free, int(read_system("/sys/fs/cgroup/memory.max")))
+        free = free_memory()
     if nbytes > free:
         raise WorkbenchError(f"{what} needs about {nbytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free")

@@ -66,7 +66,7 @@ def compute(job: Job) -> Baseline | None:
         cases[n] = list(map(Case, images[n], noises, np.array(answer[str(n)], np.float32)))
     if answer["ceilings"]:
         return Baseline(cases, roofline.Ceilings(**answer["ceilings"]))
-    card = roofline.card_of(job.device.name)
+    card = roofline.card_of(job.device.name, job.device.kind)
     return Baseline(cases, card.ceilings() if card else None)
 
 

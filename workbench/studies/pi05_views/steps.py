@@ -177,7 +177,7 @@ def ceilings(job: Job, baseline: Baseline, request: Request, port: Port) -> roof
     if job.mode != "real" or numerics(port) != "native":
         return job.target
     assert job.device
-    card = roofline.card_of(job.device.name)
+    card = roofline.card_of(job.device.name, job.device.kind)
     for found in (baseline.ceilings, card.ceilings() if card else None):
         if found and (request.precision == "bf16" or NEEDS_RATE[request.precision] in found.tflops):
             return found

@@ -11,6 +11,7 @@ from workbench.core import roofline, tolerances
 from workbench.core.check import Check, check_close, worst
 from workbench.core.errors import RunWarning, Skipped, WorkbenchError
 from workbench.core.host.hardware import Device
+from workbench.core.measured import ceilings as measured_ceilings
 from workbench.core.ops import TensorSpec
 from workbench.core.session import Session, open_session
 from workbench.core.timing import time_replays
@@ -89,9 +90,9 @@ def ceilings(device: Device, runs: Path) -> None:
         raise Skipped(f"a {device.mode} device has no times")
     with open_session(device.spec) as session:
         dtypes = ["bf16", "bfp8_b", "bfp4_b"] if device.kind == "tt" else [*session.native_dtypes(), "int8"]
-        measured = roofline.measured(session, dtypes)  # on Tenstorrent, `session.ceilings` is the data sheet
+        measured = measured_ceilings(session, dtypes)  # on Tenstorrent, `session.ceilings` is the data sheet
         _require_waiting(session)
-        card = roofline.card_of(session.device.name)
+        card = roofline.card_of(session.device.name, device.kind)
     print(measured)
     if missing := [dtype for dtype in dtypes if dtype not in measured.tflops]:
         raise WorkbenchError(f"no rate could be measured for {', '.join(missing)}")
