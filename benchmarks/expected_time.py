@@ -110,7 +110,9 @@ def host_us(profiles: list[wb.Profile], kind: str, samples: Path) -> list[int]:
     steps = pd.concat(p.ops.gap_us + p.ops.device_us * (kind == "cuda") for p in profiles if p.idle_share > 0.5)
     least = steps.quantile(0.1)
     if kind == "cuda":
-        events = [event for name in TRACES for event in profile_files.read_trace(samples / f"traces/{name}.json.gz")[0]]
+        events = [
+            event for name in TRACES for event in profile_files.read_json(samples / f"traces/{name}.json.gz").events
+        ]
         least = np.median([event["dur"] for event in events if event["name"] == "cudaLaunchKernel"])
     return [round(float(us)) for us in (least, steps.median())]
 

@@ -29,7 +29,7 @@ print(
 
 
 def repeat(source: Path, to: Path, size: float) -> None:
-    events, fields = profile_files.read_trace(source)
+    events, _, fields = profile_files.read_json(source)
     length = max(event["ts"] + event["dur"] for event in events) - min(event["ts"] for event in events)
     with to.open("w") as file:
         file.write(json.dumps(fields).removesuffix("}") + ', "traceEvents": [{}')

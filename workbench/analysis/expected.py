@@ -91,7 +91,9 @@ def device_ms(work: Work, card: Card, fit: Fit) -> Range:
 def host_ms(work: Work, fit: Fit, device: Range, waits: bool) -> Range:
     """Return what an eager host would add. It launches one op while the device runs the last, unless it waits."""
     low, high = (len(work.costs) * us / 1e3 for us in fit.host_us)
-    return max(low - device[1], 0.0), high if waits else max(high - device[0], 0.0)
+    if waits:  # at best the two still overlap, and at worst they take turns
+        return max(low - device[0], 0.0), high
+    return max(low - device[1], 0.0), max(high - device[0], 0.0)
 
 
 def basis(card: Card, fit: Fit | None) -> str:

@@ -103,7 +103,7 @@ class Prediction(Result):
     @property
     def basis(self) -> str:
         """What the range rests on."""
-        return expected.basis(self.card, self._fit)
+        return expected.basis(self.card, self._fit) if self.floor_ms else "There is no work to give a range."
 
     @property
     def verdict(self) -> str:
@@ -156,10 +156,8 @@ class Prediction(Result):
         if self.deadline_ms is not None:
             text += f", so it {self._outlook(self.deadline_ms)} {self.hz:g} Hz"
         if self.waits and self.host_ms:
-            text += (
-                f". It waits for the GPU ({'; '.join(self.waits[:3])}), so no graph can hold it, and the range includes "
-                f"{wording.ms_range(self.host_ms)} for the host"
-            )
+            text += f". It waits for the GPU ({'; '.join(self.waits[:3])}), so no graph can hold it"
+            text += f", and the range includes {wording.ms_range(self.host_ms)} for the host"
         fits = {True: ", which fits", False: ", which does not fit", None: "; the card's is not known"}[self.fits]
         return f"{text}. It needs at least {wording.size(self.memory_bytes)} of memory{fits}."
 
@@ -271,10 +269,12 @@ def predict(
         work = model if isinstance(model, Work) else work or _of_trace(model)
         variant, own_dtype = work.dtype or "float32", work.dtype
     else:
-        with Sessions.of(model, inputs, device, session, framework) as sessions:
-            with waits.watching(sessions.framework) as lines:
-                planned = variants.to_run(model, inputs, sessions, options, reference)[0]
-                counted = planned.count(tiled=card.kind == "tt")
+        with (
+            Sessions.of(model, inputs, device, session, framework) as sessions,
+            waits.watching(sessions.framework) as lines,
+        ):
+            planned = variants.to_run(model, inputs, sessions, options, reference)[0]
+            counted = planned.count(tiled=card.kind == "tt")
         if counted is None:
             raise WorkbenchError("a dump has no work to count")
         name = name or frameworks.title(model)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import numbers
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,8 +22,7 @@ from workbench.core.session import Session
 from workbench.core.timeline import Timeline
 from workbench.core.trace import Trace
 from workbench.core.work import OpCost, Reread, Work
-from workbench.profiles import advice, profile_files, tables, tt_advice
-from workbench.profiles import read as profilers
+from workbench.profiles import advice, gpu_cpu_advice, live, modules, profile_files, read, tables, tt_advice
 from workbench.profiles.advice import Advice
 
 SHOWN_ADVICE = 5
@@ -69,14 +69,14 @@ class Profile(Result):
 
     @property
     def advice(self) -> Table:
-        """What to try, with the most gain first. `gain_ms` is the most that the change can gain."""
-        return advice.table(self._advice)
+        """What to try: first what keeps the answers, and then the most gain first. No time is in two gains."""
+        return advice.table(self._advice, self.ops)
 
     @functools.cached_property
     def _advice(self) -> "list[Advice]":
         if self.about.device.kind == "tt":
             return tt_advice.advise(self.ops, self.timeline)
-        return advice.for_torch_or_onnx(self.ops, self.timeline, in_onnx="node" in self.ops)
+        return gpu_cpu_advice.advise(self.ops, self.timeline)
 
     def by_op(self) -> Table:
         return tables.summed(self.ops, ["op", "op_class"])
@@ -84,9 +84,20 @@ class Profile(Result):
     def by_class(self) -> Table:
         return tables.summed(self.ops, "op_class")
 
-    def by_module(self, depth: int | None = 2) -> Table:
-        """Sum the ops by the first `depth` parts of their module's path, with the most time first."""
-        return tables.summed(self._down_to(depth), "module")
+    def by_module(self, depth: int | str | None = "auto", merge: bool = True) -> Table:
+        """Sum the ops by module, with the most time first.
+
+        depth: how many parts of a path to keep, or None for all. "auto" ends just inside a repeated block.
+        merge: whether repeated blocks are summed under one name, such as layers.*.mlp.
+        """
+        _require_depth(None if depth == "auto" else depth)
+        if merge:
+            ops = self.ops.assign(module=modules.names(self.ops, depth))
+        else:
+            ops = self._down_to(modules.PLAIN_DEPTH if isinstance(depth, str) else depth)
+        main_ops = tables.summed(ops, ["module", "op"]).drop_duplicates("module").set_index("module").op
+        sums = tables.summed(ops, "module")
+        return sums.assign(main_op=sums.module.map(main_ops))
 
     def diff(self, other: "Profile", by: str | Sequence[str] = ("op", "module"), depth: int | None = None) -> Table:
         """Set this profile (a) beside another (b), with the largest change first.
@@ -103,14 +114,16 @@ class Profile(Result):
         return tables.side_by_side(self._down_to(depth), other._down_to(depth), names)
 
     def _down_to(self, depth: int | None) -> Table:
-        if depth is not None and depth < 1:
-            raise WorkbenchError(f"depth is {depth}, and must be at least 1")
+        _require_depth(depth)
         return self.ops.assign(module=tables.down_to(self.ops.module, depth))
 
     def sentence(self) -> str:
         totals = tables.totals(self.ops)
-        text = f"{self.about.model} keeps {self.about.where} busy for {wording.ms(self.busy_ms)}"
-        if self.idle_share >= 0.005 and not self.timeline.captured:
+        where = f"{self.about.where} (a guess)" if self.about.device.facts.get("guessed") else self.about.where
+        text = f"{self.about.model} keeps {where} busy for {wording.ms(self.busy_ms)}"
+        if tt_advice.is_first_run(self.ops):
+            text += f" in a first run, whose {wording.ms(self.span_ms - self.busy_ms)} of idle time include compiling"
+        elif self.idle_share >= 0.005 and not self.timeline.captured:
             text += f" of {wording.ms(self.span_ms)} ({min(self.idle_share, 0.99):.0%} idle)"
         text += f", as measured by {self.timeline.measured_by} ({self.timeline.part})."
         if totals["x_floor"]:
@@ -118,8 +131,7 @@ class Profile(Result):
             text += " Its ops take" if whole else f" The ops that have a floor take {wording.ms(totals['floored_ms'])},"
             text += f" {totals['x_floor']:,.2f} times their predicted floor of {wording.ms(totals['floor_ms'])}."
         if self._advice:
-            first, *others = (f"{one.issue} (up to {wording.ms(one.gain_us / 1e3)})" for one in self._advice[:2])
-            text += f" Most to gain: {', and then '.join([first, *others])}."
+            text += f" Most to gain: {', and then '.join(one.phrase() for one in self._advice[:2])}."
         return text
 
     def table(self) -> Table:
@@ -173,6 +185,11 @@ class Profile(Result):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `wb.read_profile` reads."""
         files.write_atomic(Path(path).expanduser(), self.timeline.to_json())
+
+
+def _require_depth(depth: object) -> None:
+    if depth is not None and not (isinstance(depth, numbers.Integral) and int(depth) >= 1):
+        raise WorkbenchError(f"depth is {depth}, and must be at least 1")
 
 
 def _mismatch(timeline: Timeline, work: Work) -> str | None:
@@ -230,7 +247,8 @@ def work_of(timeline: Timeline) -> Work:
     unknown = [op for op in timeline.ops if op.cost is None and "transfer" not in op.details]
     if sum(op.device_us for op in unknown) < NEGLIGIBLE * timeline.busy_us:  # such as an index, which has no shapes
         unknown = [op for op in unknown if op.op_class in (*op_classes.PRODUCTS, op_classes.OTHER)]
-    return Work(costs, uncounted=list(dict.fromkeys(op.op for op in unknown)))
+    waits = [str(op.details["after_wait"]) for op in timeline.ops if op.details.get("after_wait")]
+    return Work(costs, uncounted=list(dict.fromkeys(op.op for op in unknown)), waits=list(dict.fromkeys(waits)))
 
 
 def _has_one_matrix(module: str) -> bool:
@@ -244,6 +262,9 @@ def of_timeline(timeline: Timeline, name: str, counted: Work | None = None) -> P
     warnings: list[str] = list(timeline.warnings)
     if timeline.device.kind == "tt":
         ops["bound"] = tt_advice.bounds(ops)
+        if tt_advice.is_first_run(ops):
+            text = "this is a first run, so its idle time is nothing to gain: run the model twice under the profiler"
+            warnings.append(RunWarning("profile", text))
     if ceilings is not None:
         cached = 0 if timeline.device.kind == "tt" else ceilings.on_chip_bytes or 0  # its bytes are DRAM's already
         warnings += tables.doubts(ops, cached)
@@ -284,12 +305,12 @@ def profile(
     if passes < 1:
         raise WorkbenchError(f"passes is {passes}, and must be at least 1")
     if isinstance(model, Trace):
-        return _named_after(profilers.of_trace(model, passes, budget_s), work, name or frameworks.title(model.fn))
+        return _named_after(live.of_trace(model, passes, budget_s), work, name or frameworks.title(model.fn))
     options = variants.Options.parse(dtype, policy)
     with Sessions.of(model, inputs, device, session, framework) as sessions:
-        profilers.require_profiler(sessions.framework)
+        live.require_profiler(sessions.framework)
         tested = variants.to_run(model, inputs, sessions, options, reference)[0]
-        timeline, counted = profilers.of_adapter(tested, passes, budget_s)
+        timeline, counted = live.of_adapter(tested, passes, budget_s)
     name = name or frameworks.title(model)
     return _named_after(timeline, work, name) if work else of_timeline(timeline, name, counted)
 
@@ -305,14 +326,14 @@ def read_profile(
     work: Work | None = None,
     name: str | None = None,
 ) -> Profile:
-    """Read a profile that was taken on any host: torch's trace, onnxruntime's, or Tenstorrent's ops CSV.
+    """Read a profile that was taken on any host, by torch, JAX, onnxruntime, trtexec or Tenstorrent's profiler.
 
     >>> result = wb.read_profile("trace.json.gz")
     >>> result.busy_ms, result.span_ms, result.advice
 
-    path: a .json or a .csv file, gzipped or not, or a file of `Profile.save`.
+    path: a .json or a .csv file, gzipped or not; the folder of JAX's profiler; or a file of `Profile.save`.
     target: the card of params/devices/ that was profiled. By default it is the one that the file names.
-    step: which pass or window to show, from 1, or "all". By default a trace's median pass, or a CSV's first window.
+    step: the pass to show: its number from 1, an annotation's or a signpost's name, or "all". By default a warm one.
     signposts, trace, replay: which part of a Tenstorrent profile to show, as docs/tt_profile.md says.
     work: as for `wb.profile`. Of a Tenstorrent profile, the last part that has its matmuls is shown.
     name: what to call the model. By default it is the file's name.
@@ -320,10 +341,12 @@ def read_profile(
     if not isinstance(path, str | os.PathLike):
         raise WorkbenchError(f"read_profile takes the path of a file, and not a {type(path).__name__}")
     file = Path(path).expanduser()
+    if file.is_dir():  # as jax.profiler.trace takes one
+        file = max(file.glob("plugins/profile/*/*.trace.json.gz"), default=file)
     card = roofline.card(target) if isinstance(target, str) else target
     is_chosen = (step, signposts, trace, replay) != (None, "auto", None, "auto")
     if work is not None and not is_chosen and not profile_files.is_json(file):
-        for timeline in profilers.passes_of_ops_csv(file, card):
+        for timeline in read.passes_of_ops_csv(file, card):
             if not _mismatch(timeline, work):
                 return _named_after(timeline, work, name or file.name)
-    return _named_after(profilers.of_file(file, card, step, signposts, trace, replay), work, name or file.name)
+    return _named_after(read.of_file(file, card, step, signposts, trace, replay), work, name or file.name)

@@ -81,6 +81,14 @@ def class_of_kernel(name: str) -> str:
     return next((op_class for op_class, pattern in KERNELS if re.search(pattern, name.lower())), OTHER)
 
 
+def short_kernel_name(name: str) -> str:
+    """Strip a kernel's C++ signature down to its own name."""
+    if name.startswith(("Memcpy", "Memset")):
+        return name
+    plain = re.sub(r"^.*?::type |^void |\(anonymous namespace\)::", "", name)
+    return re.split(r"[<(]", plain, maxsplit=1)[0].rpartition("::")[2][:80] or name[:80]
+
+
 def is_unaligned(dtype: str, *sizes: float) -> bool:
     """Tell whether a matmul's K or N keeps it off the tensor cores' fast kernels. A vector needs none of those."""
     return any(size > 1 and size * WIDTHS.get(dtype, 1) % ALIGNMENT for size in sizes)

@@ -1,20 +1,17 @@
 """What every profiler's reader gives: the ops of one pass, in running order, with their times and their work."""
 
-import collections
 import dataclasses
 import json
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
-from workbench.core import record, wording
-from workbench.core.errors import RunWarning, WorkbenchError
+from workbench.core import record
+from workbench.core.errors import RunWarning
 from workbench.core.host.hardware import Device
 from workbench.core.roofline import Ceilings
 from workbench.core.work import OpCost, Reread
 
-T = TypeVar("T")
 SCHEMA = "workbench-profile/1"
-EVERY = "all"  # as `step`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +41,7 @@ class Timeline:
     passes_us: Sequence[float] = ()  # the busy time of each like pass
     left_out: Mapping[str, int] = dataclasses.field(default_factory=dict)  # ops of the pass with no time, by cause
     plain_us: float | None = None  # a pass with no profiler attached
-    captured: bool = False  # the ops are replayed from a graph or a trace, though they may be profiled outside it
+    captured: bool = False  # its gaps are not known, as when a graph's ops were profiled outside it
     warnings: list[RunWarning] = dataclasses.field(default_factory=list)
 
     def to_json(self) -> str:
@@ -78,43 +75,3 @@ def gaps(spans: Iterable[tuple[float, float]]) -> tuple[list[float], float]:
         busy += max(end - max(start, clock), 0.0)
         clock = max(clock, end)
     return idle, busy
-
-
-def repeats(items: Sequence[T], signature: Callable[[T], Hashable]) -> list[Sequence[T]]:
-    """Split a sequence that is one run of several ops, over and over. Any other stays whole."""
-    names = list(map(signature, items))
-    if len(set(names)) > 1:
-        for period in range(2, len(names) // 2 + 1):
-            if len(names) % period == 0 and names[period:] == names[:-period]:
-                return [items[start : start + period] for start in range(0, len(items), period)]
-    return [items]
-
-
-def unmarked(count: int, whole: str) -> RunWarning:
-    """Say that passes were told apart only by `repeats`. `whole` is the setting that takes them all."""
-    text = f"the file marks no passes, and its ops repeat {count} times, so one repeat is shown"
-    return RunWarning("profile", f"{text}: if they are the layers of one pass, set {whole}")
-
-
-def choose(
-    passes: Sequence[Sequence[T]], busy_us: Callable[[Sequence[T]], float], step: int | str | None
-) -> tuple[Sequence[T], str, list[float]]:
-    """Return one pass, the words for it, and the busy times of those like it.
-
-    `step` counts from 1. By default it is the median of the passes that have the commonest number of kernels.
-    """
-    if str(step).lower() == EVERY or (len(passes) == 1 and step in (None, 1, "1")):
-        words = f"all {len(passes):,} passes added up" if len(passes) > 1 else "its one pass"
-        return [item for one in passes for item in one], words, []
-    times = list(map(busy_us, passes))
-    if step is None:
-        size = collections.Counter(map(len, reversed(passes))).most_common(1)[0][0]
-        like = sorted((index for index, one in enumerate(passes) if len(one) == size), key=times.__getitem__)
-        index = like[(len(like) - 1) // 2]
-    elif str(step).isdecimal() and 1 <= int(step) <= len(passes):
-        index = int(step) - 1
-    else:
-        raise WorkbenchError(f"step={step} does not exist: choose from 1 to {len(passes)}, or all")
-    spread = f"{wording.figure(min(times) / 1e3)} to {wording.ms(max(times) / 1e3)}"
-    like_us = [us for us, one in zip(times, passes, strict=True) if len(one) == len(passes[index])]
-    return passes[index], f"pass {index + 1} of {len(passes):,}, which are busy for {spread}", like_us

@@ -1,25 +1,34 @@
-"""What to try, with the most that it can gain. Each rule names its ops, its evidence and the change."""
+"""What to try, and what it can gain. Each op's time is counted once, however many rules have advice for it."""
 
+import collections
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
 from workbench.core import wording
 from workbench.core.display import Table
 from workbench.core.timeline import Timeline
-from workbench.profiles import tables
+from workbench.profiles import modules, tables
 
-COLUMNS = ["issue", "gain_ms", "ops", "evidence", "change"]
-OPTIONAL = "kernel in_graph after_wait transfer converts m k n".split()  # columns that not every profile has
-LEAST_SHARE = 0.005  # of the time, for a gain to be listed
+COLUMNS = ["issue", "gain_ms", "changes_answers", "ops", "evidence", "change"]
+LEAST_SHARE = 0.005  # of the busy time, for a gain to be listed
 NEAR_ROOF = 0.65  # of the bandwidth or the peak rate, beyond which tuning has little to give
-STREAMING = 0.3  # of the bandwidth, below which memory is not what holds a product up
 MODULE_PARTS = 3  # the last of a path, which name a module in the advice
-SHORT_US = 20  # a product that is done sooner cannot fill a GPU
-SCORE_REACH = 10  # ops, from a softmax to the products on either side
-ALIGNMENT = 16  # bytes, of the rows that the tensor cores' fast kernels take
-WIDTHS = {"float32": 4, "tf32": 4, "bf16": 2, "fp16": 2}
+CAUTION = "This changes the answers: check it with wb.check_port"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """One change, with the ops that it is for."""
+
+    issue: str
+    ops: pd.DataFrame
+    change: str
+    cause: str = ""  # as "no program config". Rules that share ops are joined by these
+    fact: str = ""  # for the evidence
+    removes: bool = False  # the ops need not run at all, so one with no floor can gain its whole time
+    narrower_floor_us: pd.Series | None = None  # each op's floor afterwards, for a change that moves the answers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,30 +39,87 @@ class Advice:
     evidence: str
     change: str
     of_gaps: bool = False  # it is about the idle time before the ops
+    changes_answers: bool = False
+
+    def phrase(self) -> str:
+        caution = ", by changing the answers" if self.changes_answers else ""
+        return f"{self.issue} ({wording.ms(self.gain_us / 1e3)}{caution})"
 
 
-def ranked(found: Iterable[Advice]) -> list[Advice]:
-    return sorted((one for one in found if one.gain_us > 0), key=lambda one: -one.gain_us)
+def ranked(of_gaps: Iterable[Advice], rules: Iterable[Rule], ops: pd.DataFrame, timeline: Timeline) -> list[Advice]:
+    """Put what keeps the answers first, and then the most gain first.
+
+    Such advice shares out the time above the floor. Advice that changes the answers lowers the floor itself.
+    """
+    rules = [rule for rule in rules if len(rule.ops)]
+    exact = _joined([rule for rule in rules if rule.narrower_floor_us is None], ops)
+    # Kernels that overlap cannot all gain their own time.
+    room_us = max(timeline.busy_us - ops.floor_us.clip(upper=ops.device_us).sum(), 0.0)
+    total_us = sum(one.gain_us for one in exact)
+    if total_us > room_us * (1 + 1e-9):
+        exact = [dataclasses.replace(one, gain_us=one.gain_us * room_us / total_us) for one in exact]
+
+    left_us = ops.device_us.copy()  # what no earlier advice gains
+    for one in exact:
+        left_us[one.ops.index] -= one.ops.gain_us.fillna(0)
+    lossy = []
+    for rule in (rule for rule in rules if rule.narrower_floor_us is not None):
+        gains = (left_us[rule.ops.index] - rule.narrower_floor_us).clip(lower=0).fillna(0)
+        left_us[gains.index] -= gains
+        is_on_top = any(one.ops.index.isin(rule.ops.index).any() for one in exact)
+        evidence = "; ".join(filter(None, [took(rule.ops), rule.fact, "the gain is on top of the above" * is_on_top]))
+        lossy.append(Advice(rule.issue, rule.ops, gains.sum(), evidence, f"{rule.change}. {CAUTION}", False, True))
+    found = [one for one in (*of_gaps, *exact, *lossy) if one.gain_us > 0]
+    return sorted(found, key=lambda one: (one.changes_answers, -one.gain_us))
 
 
-def table(found: Iterable[Advice]) -> Table:
-    rows = [(one.issue, one.gain_us / 1e3, _named(one.ops), one.evidence, one.change) for one in found]
+def _joined(rules: list[Rule], ops: pd.DataFrame) -> list[Advice]:
+    """Make one piece of advice for the ops that have the same rules."""
+    rules_of = collections.defaultdict(list)
+    for number, rule in enumerate(rules):
+        for index in rule.ops.index:
+            rules_of[index].append(number)
+    groups = collections.defaultdict(list)
+    for index, applying in rules_of.items():
+        groups[tuple(applying)].append(index)
+
+    found = []
+    for numbers, indices in groups.items():
+        same = [rules[number] for number in numbers]
+        own = ops.loc[indices]
+        removes = any(rule.removes for rule in same)
+        gain_us = own.gain_us.fillna(own.device_us if removes else 0).sum()
+        causes = _listed([rule.cause for rule in same if rule.cause])
+        facts = [took(own), *(rule.fact for rule in same)]
+        if removes and own.floor_us.sum() > LEAST_SHARE * gain_us:
+            facts.append("their floor would go with them")
+        issue = f"{same[0].issue} with {causes}" if causes else same[0].issue
+        change = "; ".join(rule.change for rule in same)
+        found.append(Advice(issue, own, gain_us, "; ".join(filter(None, facts)), change))
+    return found
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def table(found: Iterable[Advice], ops: pd.DataFrame) -> Table:
+    paths = modules.merged(ops).map(lambda parts: modules.joined(parts[-MODULE_PARTS:]).removeprefix("*.") if parts else "")
+    rows = [
+        (one.issue, one.gain_us / 1e3, one.changes_answers, _named(one.ops, paths), one.evidence, one.change)
+        for one in found
+    ]
     return Table(rows, columns=COLUMNS)
 
 
-def _named(ops: pd.DataFrame) -> str:
+def _named(ops: pd.DataFrame, paths: pd.Series) -> str:
     sums = tables.summed(ops.assign(op=ops.op.str.removesuffix("DeviceOperation")), "op")
     text = wording.some((f"{count:,} {op}" for op, count in zip(sums.op, sums.ops, strict=True)), 3)
     if "line" in ops:
         lines = wording.some(map(str, ops.nlargest(len(ops), "device_us").line), 3)
         return f"{text}, on {'lines' if len(ops) > 1 else 'line'} {lines}"
-    placed = ops[ops.module != ""]
-    if placed.empty:
-        return text
-    paths = placed.module.map(tables.without_numbers).str.split(".")
-    folded = placed.assign(module=paths.map(lambda names: ".".join(names[-MODULE_PARTS:]).lstrip("*.")))
-    folded["module"] = folded.module.where(folded.module != "", placed.module)
-    return f"{text}, in {wording.some(tables.summed(folded, 'module').module, 2)}"
+    placed = ops.assign(module=paths).query("module != ''")
+    return f"{text}, in {wording.some(tables.summed(placed, 'module').module, 2)}" if len(placed) else text
 
 
 def took(ops: pd.DataFrame) -> str:
@@ -68,201 +134,7 @@ def took(ops: pd.DataFrame) -> str:
     return f"{text}, at {' and '.join(shares)}" if shares else text
 
 
-def above_floor(ops: pd.DataFrame, scale: float = 1) -> float:
-    """Return the time above `scale` times the floor. An op with no floor adds nothing."""
-    return float((ops.device_us - scale * ops.floor_us).clip(lower=0).sum())
-
-
-def is_unaligned(dtype: str, *sizes: float) -> bool:
-    """Tell whether a matmul's K or N keeps it off the tensor cores' fast kernels. A vector needs none of those."""
-    return any(size > 1 and size * WIDTHS.get(dtype, 1) % ALIGNMENT for size in sizes)
-
-
-def for_torch_or_onnx(ops: pd.DataFrame, timeline: Timeline, in_onnx: bool) -> list[Advice]:
-    """Advise on a profile of a GPU or a CPU."""
-    ops = ops.reindex(columns=list(dict.fromkeys([*ops, *OPTIONAL])))
-    on_gpu = timeline.device.kind != "cpu"
-    scores = _score_matrices(ops)
-    rest = ops.drop(scores.index)
-    products = rest[rest.op_class.isin(("matmul", "convolution"))]
-    found = [
-        *_host(ops, timeline, in_onnx),
-        *_attention(scores, rest, in_onnx),
-        *_small_ops(rest, in_onnx),
-        *_copies(rest),
-        *(_gpu_products(products) if on_gpu else _cpu_products(products, in_onnx)),
-    ]
-    if len(collectives := rest[rest.op_class == "collective"]):
-        change = "send less, overlap them with compute, or split the model over fewer GPUs"
-        found.append(Advice("collectives", collectives, collectives.device_us.sum(), took(collectives), change))
-    return ranked(one for one in found if one.gain_us >= LEAST_SHARE * timeline.busy_us)
-
-
-def _host(ops: pd.DataFrame, timeline: Timeline, in_onnx: bool) -> Iterator[Advice]:
-    if timeline.captured:  # its gaps are those of the eager call that was profiled in its place
-        return
-    span_us = timeline.busy_us + ops.gap_us.sum()
-    replayed = ops.in_graph.eq(True)
-    waiting = ops[~(replayed & replayed.shift(fill_value=False))]  # a gap within a graph is not the host's
-    gain_us = waiting.gap_us.sum()
-    evidence = f"the device is idle for {wording.ms(gain_us / 1e3)}, or {gain_us / (span_us or 1):.0%} of the pass"
-    if timeline.plain_us is not None:
-        gain_us = min(gain_us, timeline.plain_us - timeline.busy_us)
-        evidence += f"; with no profiler, a pass takes {wording.ms(timeline.plain_us / 1e3)}"
-    if timeline.device.kind == "cpu":
-        change = "run fewer, larger ops: " + ("a larger batch" if in_onnx else "torch.compile, or export it to ONNX")
-        yield Advice("overhead between ops", waiting, gain_us, evidence, change, of_gaps=True)
-        return
-
-    change = 'capture a CUDA graph, as session.capture and torch.compile(mode="reduce-overhead") do'
-    if in_onnx:
-        change = "bind the inputs and outputs, and set enable_cuda_graph"
-    elif replayed.any():
-        change = "move the host's work around the graph launch into the graph, or overlap it with the launch before"
-    yield Advice("the GPU waits for the host", waiting, gain_us, evidence, change, of_gaps=True)
-    if len(stalled := ops[ops.after_wait.notna()]):
-        callers = wording.some(stalled.after_wait)
-        evidence = f"the host waits {wording.plural(len(stalled), 'time')}, in {callers}, and the GPU's queue runs dry"
-        change = "keep values on the GPU: no .item(), .cpu() or branch on a tensor. A graph cannot hold those either"
-        gain_us = min(stalled.gap_us.sum(), gain_us)
-        yield Advice("the host waits for the GPU", stalled, gain_us, evidence, change, of_gaps=True)
-
-
-def _score_matrices(ops: pd.DataFrame) -> pd.DataFrame:
-    """Find each run of ops from a batched product, through a softmax, to the next batched product."""
-    is_product = ops.op_class.eq("matmul").to_numpy()
-    is_batched = ops.op.str.contains("bmm|MatMul").to_numpy()
-    chosen: list[int] = []
-    for middle in ops.index[ops.op.str.contains("softmax", case=False)]:
-        before = [i for i in range(max(middle - SCORE_REACH, 0), middle) if is_product[i]]
-        after = [i for i in range(middle + 1, min(middle + SCORE_REACH + 1, len(ops))) if is_product[i]]
-        if before and after and is_batched[before[-1]] and is_batched[after[0]]:
-            chosen += range(before[-1], after[0] + 1)
-    return ops.loc[sorted(set(chosen))]
-
-
-def _attention(scores: pd.DataFrame, rest: pd.DataFrame, in_onnx: bool) -> Iterator[Advice]:
-    if len(scores):
-        products_us = (scores.matrix_share * scores.device_us).sum()
-        evidence = took(scores)
-        if moved := scores.dram_bytes.sum():
-            evidence += f", and move {wording.size(moved)}"
-        change = "call scaled_dot_product_attention (in transformers, attn_implementation='sdpa')"
-        if in_onnx:
-            change = "fuse it into one Attention node, with onnxruntime.transformers.optimizer"
-        gain_us = scores.device_us.sum() - products_us
-        yield Advice("attention writes out its score matrix", scores, gain_us, evidence, change)
-    fused = rest[(rest.op_class == "attention") & (rest.flops > 0) & (rest.floor_us < NEAR_ROOF * rest.device_us)]
-    if len(fused):
-        change = "try the other kernels with torch.nn.attention.sdpa_kernel, with no mask tensor and in 16 bits"
-        yield Advice("attention far from its floor", fused, above_floor(fused), took(fused), change)
-
-
-def _small_ops(ops: pd.DataFrame, in_onnx: bool) -> Iterator[Advice]:
-    compiler = "onnxruntime's graph optimisations, or TensorRT" if in_onnx else "torch.compile"
-    ops = ops[~ops.op.str.contains("^triton_|::")]  # compiled and custom ops are fused already
-    loose = ops[ops.op_class.isin(("elementwise", "reduction"))]
-    if len(loose):
-        evidence = f"{took(loose)}; each is a pass of its own through memory"
-        change = f"fuse them into one another and into the products, with {compiler} or a kernel of your own"
-        yield Advice("unfused elementwise ops", loose, loose.device_us.sum(), evidence, change)
-    norms = ops[ops.op_class == "norm"]
-    is_training = ops.op.str.contains("backward").any()
-    is_batch_norm = norms.op.str.contains("batch_?norm", case=False) & ~is_training
-    if len(foldable := norms[is_batch_norm]):
-        change = "fold each into the convolution before it, as torch.nn.utils.fuse_conv_bn_eval does"
-        yield Advice("batch norms", foldable, foldable.device_us.sum(), took(foldable), change)
-    if len(others := norms[~is_batch_norm & norms.floor_us.notna()]):
-        change = f"fuse each with the residual add before it, with {compiler}"
-        yield Advice("norms far from their floor", others, above_floor(others), took(others), change)
-    if len(gathers := ops[ops.op_class == "lookup"]):
-        change = "look up fewer rows, once, or fuse the lookup into the op that reads them"
-        yield Advice("lookups", gathers, gathers.device_us.sum() - gathers.floor_us.sum(), took(gathers), change)
-    if len(pools := ops[(ops.op_class == "pooling") & ops.floor_us.notna()]):
-        change = "use channels_last, in which they read whole rows of channels"
-        yield Advice("pooling and resizing", pools, above_floor(pools), took(pools), change)
-
-
-def _copies(ops: pd.DataFrame) -> Iterator[Advice]:
-    copies = ops[ops.op_class == "copy"]
-    is_cast = copies.converts.notna() | copies.op.eq("Cast")
-    if len(moved := copies[copies.transfer.notna()]):
-        evidence = f"{took(moved)}, as {wording.some(moved.transfer)}"
-        change = "make the tensors on the GPU, or copy from pinned memory with non_blocking=True"
-        yield Advice("copies to and from the host", moved, moved.device_us.sum(), evidence, change)
-    if len(casts := copies[is_cast & copies.transfer.isna()]):
-        evidence = ", converting ".join(filter(None, [took(casts), wording.some(casts.converts.dropna(), 3)]))
-        change = "keep one format from op to op, cast weights once, or fuse each cast into the op that reads it"
-        yield Advice("type copies", casts, casts.device_us.sum(), evidence, change)
-    if len(layouts := copies[~is_cast & copies.transfer.isna()]):
-        change = "give each op the layout that it reads, and write into one buffer in place of cat and contiguous"
-        yield Advice("layout copies", layouts, layouts.device_us.sum(), took(layouts), change)
-
-
-def _gpu_products(products: pd.DataFrame) -> Iterator[Advice]:
-    """Give each product the first of these causes that it has."""
-    wide = products[products.dtype.isin(("float32", "tf32"))]
-    for dtype, own in wide.groupby("dtype"):
-        change = "run in bf16 or fp16" + (", or allow TF32" if dtype == "float32" else "")
-        gain_us = own.device_us.sum() - (own.dram_share * own.device_us).sum() / 2
-        if dtype == "tf32":
-            gain_us = own.device_us.sum() - own.floor_us.sum() / 2
-        yield Advice(f"products in {dtype}", own, gain_us, took(own), change)
-    products = products.drop(wide.index).dropna(subset="floor_us")
-
-    sized = products.dropna(subset="k")
-    awkward = sized.loc[[is_unaligned(*sizes) for sizes in zip(sized.dtype, sized.k, sized.n, strict=True)]]
-    if len(awkward):
-        sizes = wording.some((f"{k:.0f} x {n:.0f}" for k, n in zip(awkward.k, awkward.n, strict=True)), 3)
-        evidence = f"{took(awkward)}; the rows of {sizes} are no multiple of {ALIGNMENT} bytes"
-        change = "pad those sizes to a multiple of 64"
-        yield Advice("products of awkward sizes", awkward, above_floor(awkward), evidence, change)
-    products = products.drop(awkward.index)
-
-    is_near = products.floor_us >= NEAR_ROOF * products.device_us
-    is_short = (products.device_us < SHORT_US) & ~is_near & (products.dram_share < STREAMING)
-    if len(short := products[is_short]):
-        evidence = f"{took(short)}; each is done in under {SHORT_US} µs"
-        change = "join those that share an input, such as q, k and v, or raise the batch"
-        yield Advice("products too small to fill the GPU", short, above_floor(short), evidence, change)
-    is_streaming = ~is_short & (products.binds == "memory") & (products.dram_share >= STREAMING)
-    if len(streaming := products[is_streaming]):
-        change = (
-            "halve the weights' bits (wb.search_precision finds which can), or give each weight more rows to multiply"
-        )
-        yield Advice("memory-bound products", streaming, above_floor(streaming, 0.5), took(streaming), change)
-    computing = products[~is_short & ~is_streaming]
-    if len(slow := computing[~is_near[computing.index]]):
-        change = 'tune their tiles, with torch.compile(mode="max-autotune"); for a convolution, use channels_last'
-        yield Advice("products far from their floor", slow, above_floor(slow), took(slow), change)
-    if len(full := computing[is_near[computing.index] & computing.dtype.isin(WIDTHS)]):
-        change = "multiply in 8 bits, where the card has fp8 or int8"
-        yield Advice("compute-bound products", full, above_floor(full, 0.5), took(full), change)
-
-
-def _cpu_products(products: pd.DataFrame, in_onnx: bool) -> Iterator[Advice]:
-    """int8 has a quarter of float32's bytes, and at most four times its rate."""
-    wide = products[products.dtype == "float32"]
-    matmuls = wide[(wide.op_class == "matmul") & ~wide.op.str.contains("bmm")]
-    if len(matmuls):
-        tool = "onnxruntime.quantization" if in_onnx else "torch.ao.quantization"
-        change = f"quantise the linear layers to int8, with {tool}.quantize_dynamic, and check it with wb.check_port"
-        gain_us = matmuls.device_us.sum() - matmuls.floor_us.sum() / 4
-        binding = tables.summed(matmuls, "binds").binds.fillna("").iloc[0]
-        issue = f"{binding}-bound products in float32".removeprefix("-bound ")
-        yield Advice(issue, matmuls, gain_us, took(matmuls), change)
-    convolutions = products[(products.op_class == "convolution") & products.floor_us.notna()]
-    if len(convolutions) and not in_onnx:
-        change = "use channels_last, and pack the weights once with torch.jit.optimize_for_inference or torch.compile"
-        yield Advice(
-            "convolutions far from their floor", convolutions, above_floor(convolutions), took(convolutions), change
-        )
-    elif len(convolutions := convolutions[convolutions.dtype == "float32"]):
-        change = "quantise them to int8, with onnxruntime.quantization.quantize_static"
-        yield Advice(
-            "convolutions in float32", convolutions, above_floor(convolutions, 0.25), took(convolutions), change
-        )
-    halves = products[products.dtype.isin(("bf16", "fp16")) & (products.op_class == "matmul")]
-    if len(halves := halves[halves.floor_us < NEAR_ROOF * halves.device_us]):
-        change = "try float32 and int8: a CPU without matrix instructions for 16 bits is slower in them"
-        yield Advice("products far from their floor", halves, above_floor(halves), took(halves), change)
+def floor_with(ops: pd.DataFrame, bytes_share: float = 1, compute_share: float = 1) -> pd.Series:
+    """Return each op's floor if it moved only a share of its bytes, and multiplied in a share of the time."""
+    shares = pd.concat([ops.dram_share * bytes_share, ops.matrix_share * compute_share], axis=1)
+    return shares.max(axis=1) * ops.device_us

@@ -18,7 +18,7 @@ from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host.hardware import Device
 from workbench.core.timeline import TimedOp, Timeline
 from workbench.core.work import OpCost
-from workbench.profiles import profile_files
+from workbench.profiles import passes, profile_files
 
 SOURCE = "onnxruntime's profiler"
 NODE = "_kernel_time"  # the end of an event's name
@@ -31,14 +31,14 @@ def is_profile(events: Sequence[Event]) -> bool:
     return any(event.get("cat") in ("Session", "Node") for event in events)
 
 
-def read(events: Sequence[Event], name: str, step: int | str | None = None, warm_ups: int = 0) -> Timeline:
+def read(events: Sequence[Event], name: str, step: int | str | None = None) -> Timeline:
     """Read the events of the file called `name`. Each `model_run` is a pass."""
     nodes = [event for event in events if event.get("cat") == "Node" and event["name"].endswith(NODE)]
     nodes = sorted((node for node in nodes if node["args"]["op_name"] not in HOLDERS), key=lambda node: node["ts"])
     if not nodes:
         raise WorkbenchError(f"{name} has no node's time: run the session before end_profiling()")
     runs = sorted(event["ts"] for event in events if event.get("name") == "model_run")
-    passes = [list(own) for _, own in itertools.groupby(nodes, lambda node: bisect.bisect_right(runs, node["ts"]))]
+    each_run = [list(own) for _, own in itertools.groupby(nodes, lambda node: bisect.bisect_right(runs, node["ts"]))]
     spans = _spans(nodes, [event for event in events if event.get("cat") == "Kernel"])
 
     def in_order(own: Sequence[Event]) -> list[tuple[float, float, int]]:
@@ -47,7 +47,12 @@ def read(events: Sequence[Event], name: str, step: int | str | None = None, warm
     def busy_us(own: Sequence[Event]) -> float:
         return timeline.gaps(span[:2] for span in in_order(own))[1]
 
-    chosen, words, passes_us = timeline.choose(passes[warm_ups:], busy_us, step)
+    def summary(own: Sequence[Event]) -> passes.Pass:
+        span_us = own[-1]["ts"] + own[-1]["dur"] - own[0]["ts"]
+        return passes.Pass([node["name"] for node in own], busy_us(own), span_us)
+
+    shown, words, passes_us = passes.choose(list(map(summary, each_run)), step)
+    chosen = [node for index in shown for node in each_run[index]]
     idle_us: dict[int, float] = collections.defaultdict(float)
     laid = in_order(chosen)
     for span, gap_us in zip(laid, timeline.gaps(span[:2] for span in laid)[0], strict=True):
@@ -72,7 +77,7 @@ def read(events: Sequence[Event], name: str, step: int | str | None = None, warm
     )
 
 
-def of_trace(trace: Any, passes: int, budget_s: float) -> Timeline:
+def of_trace(trace: Any, count: int, budget_s: float) -> Timeline:
     """Load the trace's graph again with the profiler on, and run it on the trace's inputs."""
     model = trace.fn
     if not hasattr(model, "feeds"):
@@ -80,11 +85,11 @@ def of_trace(trace: Any, passes: int, budget_s: float) -> Timeline:
     with tempfile.TemporaryDirectory() as folder, trace.session.float32_products("tf32" if model.tf32 else "float32"):
         runtime = trace.session.create(model.source, profile_prefix=f"{folder}/profile")
         deadline = time.monotonic() + budget_s
-        for done in range(1 + passes):
+        for done in range(1 + count):
             if done < 2 or time.monotonic() < deadline:
                 runtime.run(None, model.feeds(trace.inputs))
-        events, _ = profile_files.read_trace(Path(runtime.end_profiling()))
-    return read(events, "the profile", warm_ups=1)
+        events = profile_files.read_json(Path(runtime.end_profiling())).events
+    return read(events, "the profile")
 
 
 def _spans(nodes: list[Event], kernels: list[Event]) -> dict[int, list[tuple[float, float]]]:

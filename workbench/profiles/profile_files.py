@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from workbench.core import timeline
 from workbench.core.errors import WorkbenchError
@@ -43,13 +43,22 @@ def is_json(path: Path) -> bool:
     text = head.decode(json.detect_encoding(head), errors="replace").lstrip()
     if not text:
         raise WorkbenchError(f"{path} is empty")
+    if path.name.endswith(".xplane.pb"):
+        raise WorkbenchError(f"{path} is XProf's own format: give the trace.json.gz that JAX wrote beside it")
     if "\0" in text:
-        raise WorkbenchError(f"{path} is a binary file, and no profile of torch, onnxruntime or Tenstorrent")
+        raise WorkbenchError(f"{path} is a binary file, and no profile that can be read here")
     return text[0] in "{["
 
 
-def read_trace(path: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """Return the events that have a duration, and the other fields, of a file in Chrome's trace format."""
+class Contents(NamedTuple):
+    """A JSON file. Most are in Chrome's trace format."""
+
+    events: list[dict[str, Any]]  # those that have a duration
+    others: list[dict[str, Any]]  # the names of threads, or rows that are no events
+    fields: dict[str, Any]  # what stands beside them
+
+
+def read_json(path: Path) -> Contents:
     try:
         data = json.loads(_text(path), strict=False)  # torch does not escape the control characters in a name
     except json.JSONDecodeError as error:
@@ -60,9 +69,15 @@ def read_trace(path: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         raise WorkbenchError(f"{path} is JSON, but no trace: it is nested too deeply") from None
     fields = data if isinstance(data, dict) else {"traceEvents": data}
     events = fields.pop("traceEvents", [] if fields.get("schema") == timeline.SCHEMA else None)
+    if "Layers" in fields:
+        raise WorkbenchError(f"{path} is trtexec's layer information, which has no times: give that of --exportProfile")
     if not isinstance(events, list):
         raise WorkbenchError(f"{path} is JSON, but no trace: it has no traceEvents")
-    return [event for event in events if isinstance(event, dict) and event.get("ph") == "X"], fields
+    rows = [row for row in events if isinstance(row, dict)]
+    if rows and "latencyMs" in rows[0]:
+        raise WorkbenchError(f"{path} is from trtexec's --exportTimes, and has no layers: give that of --exportProfile")
+    timed = [row for row in rows if row.get("ph") == "X"]
+    return Contents(timed, [row for row in rows if row.get("ph", "M") == "M"], fields)
 
 
 def _text(path: Path) -> str:

@@ -1,7 +1,6 @@
 """A profile's table of ops, with each op against its floor, and the sums and doubts that follow from it."""
 
 import collections
-import re
 from collections.abc import Sequence
 
 import pandas as pd
@@ -12,10 +11,10 @@ from workbench.core.errors import RunWarning
 from workbench.core.record import Row
 from workbench.core.roofline import Ceilings
 from workbench.core.timeline import TimedOp
+from workbench.profiles.modules import TOP
 
 NUMBERS = "device_us flops floor_us gain_us gap_us dram_bytes dram_share matrix_share".split()
 COLUMNS = ["op", "op_class", "module", *NUMBERS[:5], "binds", "dtype", "shapes", "nth", "kernels", *NUMBERS[5:]]
-TOP = "(top level)"  # the ops that are in no submodule
 NOTICEABLE = 0.1  # of the floor
 SUMS = ("calls", "device_us", "floored_us", "floor_us", "gain_us")
 
@@ -67,11 +66,6 @@ def summed(ops: pd.DataFrame, by: str | list[str]) -> Table:
 def down_to(modules: pd.Series, depth: int | None) -> pd.Series:
     """Cut each module's path to its first `depth` parts."""
     return modules.map(lambda path: ".".join(path.split(".")[:depth]) or TOP)
-
-
-def without_numbers(path: str) -> str:
-    """Write layers.3.mlp as layers.*.mlp, and Linear_12 as Linear, so that like modules share a name."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", re.sub(r"(?<=[A-Za-z\d])_\d+(?![^.])", "", path))
 
 
 def totals(ops: pd.DataFrame) -> Row:

@@ -1,11 +1,13 @@
 """A profile's plots. Each takes a DataFrame: a profile's `ops`, or one of its tables of sums."""
 
+import re
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
 from workbench.core import roofline, wording
-from workbench.profiles import tables
+from workbench.profiles import modules, tables
 from workbench.report import plots
 
 MOST_LEVELS = 5
@@ -37,7 +39,8 @@ def overview(ops: pd.DataFrame, with_gaps: bool = True) -> plots.Plot:
         _busy_and_idle(panels.pop(0), ops)
     if levels:
         _icicle(panels.pop(0), ops, levels)
-    _against_floor(panels[0], sums, "op", "Time by op, against its predicted floor (black)")
+    has_floors = bool(sums.floor_ms.notna().any())
+    _against_floor(panels[0], sums, "op", "Time by op" + ", against its predicted floor (black)" * has_floors)
     return fig
 
 
@@ -56,10 +59,10 @@ def _busy_and_idle(ax: Axes, ops: pd.DataFrame) -> None:
 
 def _levels(ops: pd.DataFrame) -> list[pd.Series]:
     """Return each op's path down to each level. Like layers are joined, and a level that splits nothing is left out."""
-    parts = ops.module.fillna("").map(lambda path: tables.without_numbers(path).split(".") if path else [])
+    parts = modules.merged(ops)
     levels: list[pd.Series] = []
     for depth in range(1, int(parts.map(len).max()) + 1):
-        level = parts.map(lambda names, depth=depth: ".".join(names[:depth]))
+        level = parts.map(lambda own, depth=depth: ".".join(part.name for part in own[:depth]))
         if levels and level.nunique() == levels[-1].nunique():
             levels.pop()
         levels.append(level)
@@ -81,7 +84,9 @@ def _icicle(ax: Axes, ops: pd.DataFrame, levels: list[pd.Series]) -> None:
                 if label not in used:
                     bar.set_label(label)
                 used.add(label)
-                name = path.removeprefix(parent).strip(".") or tables.TOP
+                name = path.removeprefix(parent).strip(".") or modules.TOP
+                if re.fullmatch(r"[\d\[\],…-]+", name):  # a place in a Sequential says nothing
+                    name += f" {inside.groupby('op').device_us.sum().idxmax()}" * (inside.op.nunique() < 3)
                 ax.text(left + ms / 2, depth, _fitted(name, ms / total), ha="center", va="center", fontsize=8)
                 if depth + 1 < len(levels):
                     draw(inside, depth + 1, left, path)
@@ -111,7 +116,8 @@ def _against_floor(ax: Axes, sums: pd.DataFrame, by: str, title: str) -> None:
     ax.barh(places, floors.fillna(0), 0.26, color="black")
     labels = []
     for ms, floor in zip(sums.device_ms, floors, strict=True):
-        labels.append(f"{wording.ms(ms)}, {'no floor' if np.isnan(floor) else f'floor {wording.figure(floor)}'}")
+        note = ", no floor" if np.isnan(floor) else f", floor {wording.figure(floor)}"
+        labels.append(wording.ms(ms) + note * bool(floors.notna().any()))
     ax.bar_label(drawn, labels, padding=4, fontsize=8.5)
     names = sums[by].str.replace("DeviceOperation", "").str.removeprefix("_scaled_dot_product_")
     ax.set_yticks(places, [name if len(name) <= 26 else f"{name[:25]}…" for name in names])

@@ -57,7 +57,7 @@ def of_trace(trace: Any, passes: int, budget_s: float) -> Timeline:
     trace.restore()
     with tempfile.TemporaryDirectory() as folder:
         running.export_chrome_trace(f"{folder}/trace.json")
-        events, _ = profile_files.read_trace(Path(folder, "trace.json"))
+        events = profile_files.read_json(Path(folder, "trace.json")).events
     found = trace_file.read(events, {}, "the profile", live=True)
     if compiled:  # a hook would make it compile again
         found.warnings.append(RunWarning("profile", "the model is compiled, so its ops have no module"))

@@ -164,11 +164,15 @@ def _count(op: Any, name: str, op_class: str, values: list[Any]) -> OpCost:
         activation_bytes=sum(nbytes) + sum(map(storage.stored_bytes, written)) - sum(weights.values()),
         dims=rules.dims_of(name, args, result),
         op_class=op_class,
-        details=_copy_details(args) if name == "copy_" else {},
+        details=_details(name, args),
     )
 
 
-def _copy_details(args: list[Any]) -> dict[str, object]:
+def _details(name: str, args: list[Any]) -> dict[str, object]:
+    if name == "convolution":
+        return {"channels_last": any(x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous() for x in args[:2])}
+    if name != "copy_":
+        return {}
     to, source = args[:2]
     if torch.is_tensor(source) and source.dtype != to.dtype:
         return {"converts": " to ".join(storage.format_of("", [], [x]) for x in (source, to))}

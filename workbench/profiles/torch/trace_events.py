@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from workbench.core import op_classes
+from workbench.profiles.marks import Mark
 from workbench.profiles.torch import trace_costs
 
 # An event's kind, by its category. Those of torch 1 come second.
@@ -54,11 +56,22 @@ class Kernel:
     end: float
     op: Event | None  # None in a graph launch, or where no op launched it
     origin: Event | None  # its launch, or else its op; None if neither was recorded
+    launched: float
     device: Any = None
 
     @property
-    def launched(self) -> float:
-        return self.origin.start if self.origin else self.start
+    def call(self) -> object:
+        return self.op or self
+
+    @property
+    def signature(self) -> tuple[str, ...]:
+        dims = self.op.args.get("Input Dims") if self.op else None
+        return (self.name, str(dims), *modules_of(self.origin))
+
+    @property
+    def op_class(self) -> str:
+        own = trace_costs.class_of(self.op.name) if self.op else op_classes.OTHER
+        return op_classes.class_of_kernel(self.name) if own == op_classes.OTHER else own
 
     @property
     def in_graph(self) -> bool:
@@ -93,26 +106,50 @@ def parse(raw: Iterable[Mapping[str, Any]]) -> list[Event]:
     return events
 
 
+def marks_of(events: list[Event]) -> list[Mark]:
+    """List the profiler's steps, the annotations, and the calls of the outermost modules."""
+    found = []
+    for event in events:
+        if event.kind == "mark":
+            found.append(Mark(event.name, event.start, event.end, "step" if STEP in event.name else "annotation"))
+        elif event.kind == "module" and not any(outer.kind == "module" for outer in event.around()[:-1]):
+            found.append(Mark(event.name.removeprefix(MODULE), event.start, event.end, "model"))
+    return found
+
+
 def gpu_kernels(events: list[Event]) -> list[Kernel]:
-    """Tie each kernel to its launch by `correlation`, and to its op by `External id`."""
+    """Tie each kernel to its launch by `correlation`, and through that to its op."""
     launches = {event.args.get("correlation"): event for event in events if event.kind == "call"}
     ops = {event.external_id: event for event in events if event.kind == "op"}
     launches.pop(None, None)
     ops.pop(None, None)
-    kernels = []
+    kernels: list[Kernel] = []
     for event in events:
         if event.kind != "kernel":
             continue
         launch = launches.get(event.args.get("correlation"))
-        inner = ops.get(event.external_id) or (launch and (ops.get(launch.external_id) or launch))
+        named = _named_op(event, launch, ops)
+        if launch and named and launch.parent is None:  # some tracers number the threads in another way
+            launch.parent = named
+        origin = launch or named
+        # One whose launch was not recorded is taken to follow the kernel before it.
+        launched = origin.start if origin else kernels[-1].launched if kernels else event.start
         device = event.args.get("device", event.thread[0])
-        kernel = Kernel(event.name, event.start, event.end, None, launch or inner, device)
-        if inner is not None and not kernel.in_graph:
-            kernel.op = _counted_op(inner)
-            if launch is not None and launch.parent is None:  # some tracers number the threads in another way
-                launch.parent = inner if inner is not launch else None
+        kernel = Kernel(event.name, event.start, event.end, None, origin, launched, device)
+        if origin is not None and not kernel.in_graph:
+            kernel.op = _counted_op(named or origin)
         kernels.append(kernel)
     return kernels
+
+
+def _named_op(kernel: Event, launch: Event | None, ops: Mapping[Any, Event]) -> Event | None:
+    """Find the op that `External id` names. Some tracers put the correlation there, which may be any op's id."""
+    number = kernel.external_id or (launch.external_id if launch else None)
+    op = ops.get(number)
+    if op is None or (number == kernel.args.get("correlation") and (launch is None or launch.parent)):
+        return None
+    is_possible = op.start <= launch.start <= op.end if launch else op.start <= kernel.start
+    return op if is_possible else None
 
 
 def _counted_op(inner: Event) -> Event | None:
@@ -139,16 +176,16 @@ def cpu_kernels(events: list[Event]) -> list[Kernel]:
         if not parts:
             is_idle = trace_costs.is_free(op.name) or ("::" not in op.name and "Compiled" not in op.name)
             if not is_idle and (not composite or trace_costs.class_of(op.name) in ("matmul", "convolution")):
-                yield Kernel(op.name, op.start, op.end, op, op)
+                yield Kernel(op.name, op.start, op.end, op, op, op.start)
             return
         clock = op.start
         for part in parts:
             if not composite and part.start > clock:  # compiled code, or a custom op, works between its ops too
-                yield Kernel(op.name, clock, part.start, op, op)
+                yield Kernel(op.name, clock, part.start, op, op, op.start)
             yield part
             clock = part.end
         if not composite and op.end > clock:
-            yield Kernel(op.name, clock, op.end, op, op)
+            yield Kernel(op.name, clock, op.end, op, op, op.start)
 
     return sorted((kernel for op in inside[None] for kernel in spans(op)), key=lambda kernel: kernel.start)
 

@@ -6,17 +6,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from workbench.core import op_classes, timeline, wording
+from workbench.core import op_classes, timeline
 from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host.hardware import Device
 from workbench.core.timeline import TimedOp, Timeline
+from workbench.profiles import marks
 from workbench.profiles.torch import trace_costs, trace_events
 from workbench.profiles.torch.trace_costs import Recorded
 from workbench.profiles.torch.trace_events import Event, Kernel
 
 SOURCE = "torch's profiler"
-NUMBERED_PASS = re.compile(r"(step|iter|iteration|pass|batch|run)\W?_?\d+", re.IGNORECASE)
-MOST_OF_IT = 0.9  # of the kernels' time, which marks must hold to be those of passes
 
 
 def read(
@@ -41,41 +40,27 @@ def read(
     if not kernels:
         raise WorkbenchError(f"{name} has no kernel and no op of torch")
 
-    outside: list[str] = []
-    passes = _marked_passes(events, kernels, outside, live)
-    if passes is None:
-        passes = timeline.repeats(sorted(kernels, key=lambda kernel: kernel.launched), _signature)
-        if len(passes) > 1 and step is None and not trace_events.modules_of(kernels[0].origin):
-            warnings.append(timeline.unmarked(len(passes), "step=all"))
-    chosen, words, passes_us = timeline.choose(passes, _busy_us, step)
-    if str(step).lower() == timeline.EVERY:
-        chosen, outside = kernels, []
-    ops = _ops(sorted(chosen, key=lambda kernel: kernel.start), events, on_gpu=device.kind != "cpu")
+    found = trace_events.marks_of(events)
+    if live:
+        found = [mark for mark in found if mark.kind == "step"]
+        kernels = [kernel for kernel in kernels if any(m.start <= kernel.launched <= m.end for m in found)] or kernels
+    shown = marks.show(kernels, found, step)
     return Timeline(
-        ops=ops,
+        ops=_ops(shown.kernels, events, on_gpu=device.kind != "cpu"),
         device=device,
         measured_by=SOURCE,
-        busy_us=_busy_us(chosen),
-        part=words if live else ", ".join([words, *outside, *remarks]),
-        passes_us=passes_us,
-        warnings=warnings + _lacks(chosen),
+        busy_us=marks.busy_us(shown.kernels),
+        part=shown.part if live else ", ".join([shown.part, *remarks]),
+        passes_us=shown.passes_us,
+        warnings=warnings + shown.warnings + _lacks(shown.kernels),
     )
-
-
-def _busy_us(kernels: Sequence[Kernel]) -> float:
-    return timeline.gaps(sorted((kernel.start, kernel.end) for kernel in kernels))[1]
-
-
-def _signature(kernel: Kernel) -> tuple[str, ...]:
-    dims = kernel.op.args.get("Input Dims") if kernel.op else None
-    return (kernel.name, str(dims), *trace_events.modules_of(kernel.origin))
 
 
 def _of_busiest_gpu(kernels: list[Kernel], warnings: list[RunWarning]) -> list[Kernel]:
     by_gpu = collections.defaultdict(list)
     for kernel in kernels:
         by_gpu[kernel.device].append(kernel)
-    busiest = max(by_gpu, key=lambda gpu: _busy_us(by_gpu[gpu]))
+    busiest = max(by_gpu, key=lambda gpu: marks.busy_us(by_gpu[gpu]))
     if len(by_gpu) > 1:
         text = f"the trace has kernels on {len(by_gpu)} GPUs, and only the busiest is shown, which is number {busiest}"
         warnings.append(RunWarning("left_out", text))
@@ -86,58 +71,14 @@ def _launched_in_trace(kernels: list[Kernel], notes: list[str]) -> list[Kernel]:
     """Leave out what was still in the GPU's queue when the profiler started."""
     first = next((index for index, kernel in enumerate(kernels) if kernel.origin), 0)
     if first:
-        notes.append(f"without {_some(kernels[:first])} launched before the trace began")
+        notes.append(f"without {marks.some(kernels[:first])} launched before the trace began")
     return kernels[first:]
-
-
-def _some(kernels: Sequence[Kernel]) -> str:
-    return f"{wording.plural(len(kernels), 'kernel')} ({wording.ms(_busy_us(kernels) / 1e3)})"
 
 
 def _gpu(fields: Mapping[str, Any], index: Any) -> Device:
     listed = fields.get("deviceProperties") or [{}]
     own = next((gpu for gpu in listed if gpu.get("id") == index), listed[0])
     return Device("cuda", own.get("name") or "a GPU that the trace does not name")
-
-
-def _marked_passes(
-    events: list[Event], kernels: list[Kernel], notes: list[str], live: bool
-) -> list[Sequence[Kernel]] | None:
-    """Split by the profiler's steps. With under two, try a mark or a module that comes again and holds the work."""
-    steps = [event for event in events if event.name.startswith(trace_events.STEP)]
-    inside, outside = _within(steps, kernels)
-    if inside and outside:
-        notes.append(f"without {_some(outside)} outside any step")
-    if len(inside) > 1 or (inside and live):
-        return inside
-    kernels = list(inside[0]) if inside else kernels
-
-    marks = collections.defaultdict(list)
-    for event in events:
-        if event.kind in ("mark", "module") and not any(outer.kind == "module" for outer in event.around()[:-1]):
-            marks[NUMBERED_PASS.sub("", event.name)].append(event)
-    total_us = sum(kernel.end - kernel.start for kernel in kernels)
-    for same in (same for same in marks.values() if len(same) > 1):
-        passes, rest = _within(same, kernels)
-        if len(passes) > 1 and sum(kernel.end - kernel.start for kernel in rest) <= (1 - MOST_OF_IT) * total_us:
-            label = same[0].name.removeprefix(trace_events.MODULE)
-            notes.append(f"each a call of {label}" + (f", without {_some(rest)} outside those" if rest else ""))
-            return passes
-    return inside or None
-
-
-def _within(marks: list[Event], kernels: list[Kernel]) -> tuple[list[Sequence[Kernel]], list[Kernel]]:
-    """Return the kernels launched in each mark that has any, and those launched in none."""
-    starts = [mark.start for mark in marks]
-    inside = collections.defaultdict(list)
-    outside = []
-    for kernel in kernels:
-        index = bisect.bisect_right(starts, kernel.launched) - 1
-        if index >= 0 and (kernel.launched <= marks[index].end or kernel.origin is None):
-            inside[index].append(kernel)
-        else:
-            outside.append(kernel)
-    return [inside[index] for index in sorted(inside)], outside
 
 
 def _ops(kernels: list[Kernel], events: list[Event], on_gpu: bool) -> list[TimedOp]:
@@ -153,7 +94,7 @@ def _ops(kernels: list[Kernel], events: list[Event], on_gpu: bool) -> list[Timed
     for own, module in zip(groups.values(), paths, strict=True):
         op = own[0].op
         longest = max(own, key=lambda kernel: kernel.end - kernel.start)
-        name = _short(longest.name)
+        name = op_classes.short_kernel_name(longest.name)
         op_class = op_classes.OTHER
         shapes = cost = None
         if op is not None:
@@ -168,7 +109,7 @@ def _ops(kernels: list[Kernel], events: list[Event], on_gpu: bool) -> list[Timed
             if op_class == op_classes.OTHER and not is_custom:
                 op_class = op_classes.class_of_kernel(longest.name)
             cost = cost and trace_costs.in_tf32(cost, " ".join(kernel.name for kernel in own))
-            details |= {"kernel": _short(longest.name), "in_graph": longest.in_graph}
+            details |= {"kernel": op_classes.short_kernel_name(longest.name), "in_graph": longest.in_graph}
             details["after_wait"] = next((waits[kernel] for kernel in own if kernel in waits), None)
             if re.match("Memcpy (HtoD|DtoH)", longest.name):  # the link to the host sets its speed
                 op_class, cost = "copy", None
@@ -204,20 +145,10 @@ def _waits(events: list[Event], kernels: list[Kernel]) -> dict[Kernel, str]:
     return found
 
 
-def _short(kernel_name: str) -> str:
-    """Strip a kernel's C++ signature down to its own name."""
-    if kernel_name.startswith(("Memcpy", "Memset")):
-        return kernel_name
-    name = re.sub(r"^.*?::type |^void |\(anonymous namespace\)::", "", kernel_name)
-    return re.split(r"[<(]", name, maxsplit=1)[0].rpartition("::")[2][:80] or kernel_name[:80]
-
-
 def _lacks(kernels: Sequence[Kernel]) -> list[RunWarning]:
     found = []
     if replayed := [kernel for kernel in kernels if kernel.in_graph]:
-        text = (
-            f"a graph launched {_some(replayed)}, which have no op, module or shapes: profile an eager call for those"
-        )
+        text = f"a graph launched {marks.some(replayed)}, with no op, module or shapes: an eager call has those"
         found.append(RunWarning("no_floor", text))
     ops = [kernel.op for kernel in kernels if kernel.op]
     if not any("Input Dims" in op.args or "Input dims" in op.args for op in ops) and len(replayed) < len(kernels):

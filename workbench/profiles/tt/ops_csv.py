@@ -90,6 +90,7 @@ class Op:
     gap_ns: float  # since the end of the device's op before
     first_ns: float  # the time of the device's first op with this same description
     fault: str | None  # why it has no time: corrupt, untimed, host, or summed by a spreadsheet
+    is_first: bool = False  # no op before it had this description, so its gap may be compilation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -236,9 +237,9 @@ class _Reader:
             if names.count(name.upper()) > 1:
                 raise WorkbenchError(f"{path} has the column {name} twice")
         self.tensor_columns: dict[str, dict[str, int]] = {}
-        for name, index in self.columns.items():
-            if found := TENSOR_COLUMN.fullmatch(name):
-                self.tensor_columns.setdefault(found[1], {})[found[2]] = index
+        tensor_fields = filter(None, map(TENSOR_COLUMN.fullmatch, self.columns))
+        for found in sorted(tensor_fields, key=lambda found: int(found[1].partition("_")[2])):
+            self.tensor_columns.setdefault(found[1], {})[found[2]] = self.columns[found[0]]
         described = [self.index(name) for name in (OP, "ATTRIBUTES", "MATH FIDELITY", "CORE COUNT")]
         described += [index for columns in self.tensor_columns.values() for index in columns.values()]
         self.signature = operator.itemgetter(*described)
@@ -318,8 +319,9 @@ class _Reader:
             elif row.fault:
                 ops.append(row)
             else:
+                is_first = (row.device, row.program) not in first_ns and not row.replay
                 first = first_ns.setdefault((row.device, row.program), row.device_ns)
-                ops.append(dataclasses.replace(row, first_ns=first))
+                ops.append(dataclasses.replace(row, first_ns=first, is_first=is_first))
         return ops, signposts, warnings
 
     def note_card(self, cells: list[str]) -> None:

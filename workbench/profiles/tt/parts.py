@@ -5,15 +5,16 @@ import dataclasses
 import difflib
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
-from workbench.core import display, timeline, wording
+from workbench.core import display, op_classes, wording
 from workbench.core.errors import RunWarning, WorkbenchError, nearest
+from workbench.profiles import passes
+from workbench.profiles.passes import EVERY
 from workbench.profiles.tt.ops_csv import Op, Profile
 
 AUTO = "auto"
 WHOLE = "none"  # as `signposts`
-EVERY = "all"  # as `replay`
 ENDING = re.compile(r"(?<![a-z])(end|stop|finish|done)", re.I)
 # The devices of a collective wait for one another, so the slowest one's time is mostly waiting.
 AVERAGED = re.compile("AllGather|ReduceScatter|AllReduce")
@@ -49,11 +50,11 @@ class Part:
 def select(
     profile: Profile,
     signposts: Sequence[str] = (AUTO,),
-    window: int = 1,
+    window: int | None = None,
     trace: str | None = None,
     replay: str = AUTO,
 ) -> Part:
-    """`signposts` is a start, a start and an end, or one of `auto` and `none`."""
+    """`signposts` is a start, a start and an end, or one of `auto` and `none`. By default the window is a warm one."""
     windows, words, doubts = _windows(profile, list(signposts))
     ops, words = _one_of(windows, words, window)
     if replay == AUTO and trace is None and list(signposts) == [WHOLE]:
@@ -86,30 +87,63 @@ def _codes(part: Part) -> list[str]:
 
 
 def _windows(profile: Profile, signposts: list[str]) -> tuple[Sequence[Sequence[Op]], str, list[RunWarning]]:
-    if signposts == [AUTO] and not profile.signposts and not any(op.replay for op in profile.ops):
-        ops = [op for op in profile.ops if op.fault != "summed"]
-        passes = timeline.repeats(ops, lambda op: (op.device, op.program.code, op.program.inputs))
-        if len(passes) > 1:
-            return passes, "the ops that repeat", [timeline.unmarked(len(passes), "signposts=none")]
-    if signposts == [AUTO]:
+    is_auto = signposts == [AUTO]
+    if is_auto:
         signposts = _usual_signposts(profile)
     if signposts == [WHOLE]:
-        return [profile.ops], "the whole file", []
-    start, end = _named(profile, signposts)
-    windows = _between(profile, start, end)
-    if not windows:
-        raise WorkbenchError(f"{profile.path} has no {end} after {start}: give the start first, and then the end")
-    return windows, f"the ops between {start} and {end}" if end else f"the ops after {start}", []
+        windows, words = [profile.ops], "the whole file"
+    else:
+        start, end = _named(profile, signposts)
+        windows = _between(profile, start, end)
+        words = f"the ops between {start} and {end}" if end else f"the ops after {start}"
+        if not windows:
+            raise WorkbenchError(f"{profile.path} has no {end} after {start}: give the start first, and then the end")
+    if is_auto and len(windows) == 1 and not any(op.replay for op in windows[0]):
+        runs = passes.repeats([op for op in windows[0] if op.fault != "summed"], _signature, _sets_up, _span_us)
+        if len(runs) > 1:
+            words = "the ops that repeat" if signposts == [WHOLE] else f"{words}, which repeat"
+            return runs, words, [passes.unmarked(len(runs), f"signposts={','.join(signposts)}")]
+    return windows, words, []
 
 
-def _one_of(windows: Sequence[Sequence[Op]], words: str, number: int) -> tuple[list[Op], str]:
-    if not 1 <= number <= len(windows):
+def _signature(op: Op) -> Hashable:
+    return op.device, op.program.code, op.program.inputs
+
+
+def _sets_up(op: Op) -> bool:
+    return op.fault == "host" or passes.is_setup(op.program.code, op_classes.class_of(op.program.code))
+
+
+def _span_us(ops: Sequence[Op]) -> float:
+    return sum(op.device_ns + max(op.gap_ns, 0) for op in ops) / 1e3
+
+
+def _one_of(windows: Sequence[Sequence[Op]], words: str, number: int | None) -> tuple[list[Op], str]:
+    """Where no window repeats an earlier one, they are different parts of a model, and the first is taken."""
+    if number is not None and not 1 <= number <= len(windows):
         raise WorkbenchError(f"window={number} does not exist: {words} make {wording.plural(len(windows), 'window')}")
-    if len(windows) > 1:
-        times = [wording.figure(_part(ops, []).device_ms) for ops in windows[:8]]
-        more = ", ..." if len(windows) > len(times) else ""
-        words += f" (window {number} of {len(windows)}, which take {', '.join(times)}{more} ms)"
-    return list(windows[number - 1]), words
+    if len(windows) == 1:
+        return list(windows[0]), words
+    timed = [_part(ops, []).ops for ops in windows]
+    if number is None:
+        signatures = [[(op.program.code, op.program.inputs) for op in ops] for ops in timed]
+        found = [passes.Pass(own, 1e3 * _ms(ops), _span_us(ops)) for own, ops in zip(signatures, timed, strict=True)]
+        number = (passes.warm(found) or 0) + 1
+    times = ", ".join([wording.figure(_ms(ops)) for ops in timed[:8]] + ["..."] * (len(timed) > 8))
+    return list(windows[number - 1]), f"{words} (window {number} of {len(windows)}, which take {times} ms)"
+
+
+def around(profile: Profile, name: str) -> list[str]:
+    """Return the signpost of that name, or one that has it in its own, and the signpost that follows it."""
+    names = [post.name for post in profile.signposts]
+    found = [known for known in names if name.lower() == known.lower()]
+    found = found or [known for known in names if name.lower() in known.lower()]
+    if not found:
+        hint = nearest(name, names) if names else "give a window's number, or all"
+        raise WorkbenchError(f"step={name} is no signpost of {profile.path}: {hint}")
+    later = list(dict.fromkeys(names[names.index(found[0]) + 1 :]))
+    closing = [other for other in later if other != found[0] and _stem(other) == _stem(found[0])]
+    return [found[0], *(closing or [other for other in later[:1] if other != found[0]])[:1]]
 
 
 def _usual_signposts(profile: Profile) -> list[str]:

@@ -18,12 +18,11 @@ MAX_OPS = 200_000
 FASTEST = {"blackhole": "p150", "wormhole": "n150"}
 
 
-def card_of(profile: Profile, target: str | roofline.Card | None) -> tuple[roofline.Card, list[RunWarning]]:
+def _card_of(profile: Profile, target: roofline.Card | None) -> tuple[roofline.Card, list[RunWarning]]:
     """Return the card that `target` names, or else the one that the file points to; and the doubt about that."""
     if target is not None:
-        card = roofline.card(target) if isinstance(target, str) else target
-        profile.require_card(card)
-        return card, []
+        profile.require_card(target)
+        return target, []
     if profile.family is not None and profile.family not in FASTEST:
         raise WorkbenchError(f"{profile.path} is a {profile.family} card's: set target to a file of params/devices/")
     card = roofline.card(FASTEST[profile.family or "blackhole"])
@@ -33,8 +32,9 @@ def card_of(profile: Profile, target: str | roofline.Card | None) -> tuple[roofl
     return card, [RunWarning("parameter", f"the file {known}, so the floors are a {card.name}'s: set target if not")]
 
 
-def timeline_of(part: Part, card: roofline.Card, worker_cores: int | None = None) -> Timeline:
+def timeline_of(part: Part, profile: Profile, target: roofline.Card | None) -> Timeline:
     """Count each op. Bytes are those that cross DRAM, and an op's peak is that of its own cores."""
+    card, doubts = _card_of(profile, target)
     if len(part.ops) > MAX_OPS:
         raise WorkbenchError(f"{len(part.ops):,} ops are over the limit of {MAX_OPS:,}: choose a window or a replay")
     cores = card.grid[0] * card.grid[1] if card.grid else None
@@ -43,7 +43,7 @@ def timeline_of(part: Part, card: roofline.Card, worker_cores: int | None = None
 
     def timed(op: Op) -> TimedOp:
         program = op.program
-        details = {"line": op.line, **settings(program), "in_graph": bool(op.replay)}
+        details = {"line": op.line, **settings(program), "in_graph": bool(op.replay), "first_run": op.is_first}
         cost = cost_of(program)
         if costs.has_stale_shapes(op):
             cost = None
@@ -60,7 +60,7 @@ def timeline_of(part: Part, card: roofline.Card, worker_cores: int | None = None
         )
 
     ops = list(map(timed, part.ops))
-    warnings = list(part.warnings)
+    warnings = [*doubts, *part.warnings]
     if stale := [f"line {op.details['line']}" for op in ops if "stale_shapes" in op.details]:
         text = (
             f"the file gives {wording.plural(len(stale), 'elementwise op')} the shapes of an earlier, larger call, "
@@ -69,7 +69,9 @@ def timeline_of(part: Part, card: roofline.Card, worker_cores: int | None = None
         warnings.append(RunWarning("loose_floor", text))
     return Timeline(
         ops=ops,
-        device=Device("tt", card.name, facts={"worker_cores": worker_cores or cores}),
+        device=Device(
+            "tt", card.name, facts={"worker_cores": profile.worker_cores or cores, "guessed": target is None}
+        ),
         measured_by=SOURCE,
         busy_us=part.device_ms * 1e3,
         part=part.description,

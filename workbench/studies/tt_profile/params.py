@@ -41,7 +41,7 @@ class Params(parameters.Params):
     ops_csv: Annotated[ExistingPath, checked(_given)]
     target: Lower | None
     signposts: Annotated[list[str], checked(_signposts)]
-    window: pydantic.PositiveInt
+    window: pydantic.PositiveInt | None
     trace: str | None
     replay: Lower
 
@@ -56,7 +56,7 @@ class AnyParams(parameters.Params):
     against: ExistingPath | None
     target: Lower | None
     step: Lower | None
-    depth: pydantic.PositiveInt
+    depth: pydantic.PositiveInt | None
 
 
 def record(run: Run[Any], profile: Profile) -> None:
