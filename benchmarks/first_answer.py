@@ -1,6 +1,6 @@
 """The time to a first answer for a small MLP, in a fresh process: `wb.measure` against torch.utils.benchmark.
 
-The target is twice the peer's time, once the ceilings are cached.
+The target is 1.5 times the peer's time, once the ceilings are cached.
 """
 
 import statistics
@@ -32,7 +32,7 @@ def main() -> None:
     wall_s(PROGRAMS["wb.measure"])  # which caches the ceilings
     rounds = [list(map(wall_s, PROGRAMS.values())) for _ in range(ROUNDS)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    print(f"wb.measure: {ours:.2f} s; torch.utils.benchmark: {theirs:.2f} s; {ours / theirs:.2f} times (target: 2)")
+    print(f"wb.measure: {ours:.2f} s; torch.utils.benchmark: {theirs:.2f} s; {ours / theirs:.2f} times (target: 1.5)")
 
 
 if __name__ == "__main__":

@@ -159,3 +159,13 @@ def until(condition):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     return result
+
+
+def advice_adds_up(profile):
+    """What keeps the answers comes first, and gains no more than the time above the floor."""
+    advice = profile.advice
+    exact = advice[~advice.changes_answers.astype(bool)]
+    assert advice.changes_answers.is_monotonic_increasing and exact.gain_ms.is_monotonic_decreasing
+    assert exact.gain_ms.sum() <= (profile.span_ms - (profile.floor_ms or 0)) * (1 + 1e-9)
+    assert advice.gain_ms.sum() <= profile.span_ms * (1 + 1e-9)
+    assert list(advice.change.str.contains("changes the answers")) == list(advice.changes_answers)

@@ -1,5 +1,6 @@
 """Floors of loops and of masked attention, and the time that wb.predict expects."""
 
+import inspect
 import itertools
 
 import jax
@@ -110,22 +111,26 @@ def decoding_on_the_mock():
 
         keys, values, q = upload(1, 2, 1024, 64), upload(1, 2, 1024, 64), upload(1, 1, 8, 64)
         in_l1 = upload(64, 64, memory=ttnn.L1_MEMORY_CONFIG)
+        in_dram = upload(64, 64)
         attend = ttnn.transformer.scaled_dot_product_attention_decode
         position = ttnn.from_torch(torch.tensor([99], dtype=torch.int32), device=session.mesh)
         return (
             session.count(lambda q: attend(q, keys, values, cur_pos=[99]), q),
             session.count(lambda q: attend(q, keys, values, cur_pos_tensor=position), q),
             session.count(lambda x: ttnn.matmul(x, in_l1), np.ones((32, 64), np.float32)),
+            wb.measure(lambda x: x @ in_dram @ in_dram @ in_dram, np.ones((32, 64), np.float32)),
         )
 
 
 @pytest.mark.slow
 def test_ttnn_charges_a_cache_up_to_its_position_and_no_weight_in_l1():
     needs_ttnn()
-    known, unknown, in_l1 = in_subprocess(decoding_on_the_mock)
+    known, unknown, in_l1, loop = in_subprocess(decoding_on_the_mock)
     assert (known.total_bytes, known.flops, known.uncounted) == (2 * 100 * 2 * 64 * 2, 4 * 8 * 64 * 100, [])
     assert unknown.total_bytes < known.total_bytes and unknown.uncounted  # the mock keeps no values
     assert (in_l1.total_bytes, in_l1.flops) == (0, 2 * 32 * 64 * 64)
+    assert (loop.work.total_bytes, loop.work.stored_bytes) == (3 * 8192, 8192)
+    assert "floor is 6.4e-05 ms" in loop.sentence() and "L1 peaks at" in loop.sentence()
 
 
 def test_tf32_follows_torchs_flags_on_cuda(monkeypatch):
@@ -157,8 +162,99 @@ def test_the_verdict_follows_the_floor_and_the_range():
 def test_no_yes_rests_on_uncounted_work_or_on_a_range_that_often_missed():
     work = head(1).work
     assert wb.predict(wb.Work(work.costs, uncounted=["mine"]), target="thor", hz=1).verdict == "maybe"
-    top_ms = wb.predict(work, target="p150").expected_ms[1]
-    assert [wb.predict(work, target="p150", hz=1e3 / top_ms / slack).verdict for slack in (2, 20)] == ["maybe", "yes"]
+    on_tt = wb.predict(work, target="p150", hz=0.01)
+    assert (on_tt.verdict, on_tt.expected_ms, on_tt.host_ms) == ("maybe", None, None)
+
+
+def test_the_table_and_the_plot_show_the_range_and_the_deadline():
+    result = head(5, hz=100)
+    shown = result.table().iloc[0]
+    assert (shown.expected_low_ms, shown.expected_high_ms, shown.deadline_ms) == (*result.expected_ms, 10)
+    (ax,) = result.plot().axes
+    bar = ax.patches[-1]
+    assert (bar.get_x(), bar.get_x() + bar.get_width()) == pytest.approx(result.expected_ms)
+    assert ax.lines[0].get_xdata()[0] == 10
+
+
+def test_on_tenstorrent_every_step_reads_its_weights():
+    """However small they are, and with their padded biases."""
+
+    def predicted(steps):
+        model = Head(steps, 512)
+        model.net.append(nn.Linear(512, 512))
+        return wb.predict(model, torch.ones(32, 512), target="p150", dtype="bfp8_b")
+
+    one, ten = predicted(1), predicted(10)
+    assert ten.work.total_bytes == ten.row["total_bytes"] == 10 * one.work.total_bytes
+    assert ten.work.stored_bytes == one.work.stored_bytes == one.work.total_bytes
+    assert ten.floor.memory_ms == pytest.approx(ten.work.total_bytes / 512e6, rel=0.01)
+
+
+def big_matmul(**options):
+    with torch.device("meta"):
+        return wb.predict(nn.Linear(8192, 8192, bias=False), torch.empty(8192, 8192), **options)
+
+
+@pytest.mark.parametrize(("fidelity", "passes"), [(None, 1), ("hifi2", 2), ("HiFi4", 4)])
+def test_a_tenstorrent_floor_is_at_the_fastest_fidelity_unless_one_is_given(fidelity, passes):
+    lofi_ms = 2 * 8192**3 / (110 * 1.35e6 * 4096)
+    result = big_matmul(target="p150", dtype="bf16", fidelity=fidelity, hz=1e3 / (1.5 * lofi_ms))
+    assert (result.floor_ms, result.verdict) == (pytest.approx(passes * lofi_ms), "no" if fidelity else "maybe")
+    assert wb.predict(result.work, target="h100").floor_ms == big_matmul(target="h100", dtype="bf16").floor_ms
+
+
+def test_no_is_not_said_of_what_tf32_a_cache_or_fusion_could_do():
+    assert [big_matmul(target="h100", hz=hz).verdict for hz in (100, 1000)] == ["maybe", "no"]  # 16 ms, or 2.2
+    assert [head(1, 1024, hz=50_000, cold=cold).verdict for cold in (False, True)] == ["maybe", "no"]  # 17 MB
+    scores = wb.Work([wb.OpCost("softmax", "bf16", activation_bytes=10**10)], 1, 1)
+    assert wb.predict(scores, target="orin_nano", hz=0.01).verdict == "maybe"
+
+
+class Waiting(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.read, self.step = read, nn.Linear(64, 64)
+
+    def forward(self, x):
+        for _ in range(20):
+            x = self.step(x)
+            self.read(x)
+        return x
+
+
+WAITS = {
+    "item": lambda x: x.max().item(),
+    "a branch": lambda x: 1 if x.sum() > 0 else 0,
+    "tolist": lambda x: x.tolist(),
+    "numpy": lambda x: np.asarray(x),
+    "cpu": lambda x: x.cpu(),
+    "a mask": lambda x: x[x > 0],
+    "nonzero": lambda x: torch.nonzero(x),
+}
+
+
+@pytest.mark.parametrize("read", WAITS.values(), ids=WAITS)
+def test_a_wait_for_the_device_is_named_and_costs_the_hosts_time(read):
+    result = wb.predict(Waiting(read), torch.randn(8, 64), target="orin_nano", hz=1000)
+    assert result.waits == [f"test_predict.py, line {read.__code__.co_firstlineno}"]
+    assert result.verdict == "maybe" and result.waits[0] in result.sentence()
+    assert wb.predict(result.work, target="orin_nano", hz=10).verdict == "yes"
+
+
+def test_a_model_with_no_wait_has_its_graph():
+    result = wb.predict(Waiting(lambda x: torch.where(x > 0, x, 0)), torch.randn(8, 64), target="orin_nano", hz=1000)
+    assert (result.waits, result.verdict) == ([], "yes")
+
+
+def test_predict_takes_what_measure_takes():
+    assert set(inspect.signature(wb.measure).parameters) <= set(inspect.signature(wb.predict).parameters)
+    weight, x = torch.ones(64, 32), torch.ones(64, 8)
+    flops = 2 * 8 * 64 * 32
+    assert wb.predict(lambda x: x @ weight, x, to_device=lambda x: x.T, target="thor").work.flops == flops
+    with wb.open_session("cpu") as session:
+        trace = session.capture(lambda x: x.T @ weight, x)
+        assert wb.predict(trace, target="thor", hz=1).verdict == "yes"
+        assert wb.predict(trace, target="thor", hz=1, check=wb.check_close(x, -x)).verdict == "maybe"
 
 
 @pytest.mark.parametrize("name", ["vit", "bert_small", "qwen"])

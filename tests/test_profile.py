@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import run_cells
+from support import advice_adds_up, run_cells
 from torch import nn
 
 import workbench as wb
@@ -53,7 +53,7 @@ def test_real_traces_have_their_published_times_and_no_op_under_its_floor(traces
     assert (profile.busy_ms, profile.span_ms) == pytest.approx((busy_ms, span_ms), abs=6e-4)
     assert not (profile.ops.device_us < profile.ops.floor_us).any()
     assert next(iter(profile.advice.issue), None) == first_advice
-    assert profile.advice.gain_ms.is_monotonic_decreasing and (profile.advice.gain_ms < profile.span_ms).all()
+    advice_adds_up(profile)
     assert (profile.floor_ms is None) == ("no data sheet" in repr(profile)) == name.startswith("mi300")
 
 
@@ -216,7 +216,8 @@ def test_a_live_profile_has_the_counts_products_under_their_paths(live):
     counted = wb.count(Net(), IMAGE).ops.query("flops > 0")
     found = live.ops.query("flops > 0")
     assert found[["module", "op", "flops"]].to_numpy().tolist() == counted[["name", "op", "flops"]].to_numpy().tolist()
-    assert "layers.1.mlp" in set(live.by_module(3).module)
+    assert "layers.1.mlp" in set(live.by_module(3, merge=False).module)
+    assert set(live.by_module().module) == {"stem", "layers.*", "layers.*.qkv", "layers.*.mlp"}
     assert live.by_module(1).device_ms.sum() == pytest.approx(live.busy_ms)
     scores = live.advice.set_index("issue").ops["attention writes out its score matrix"]
     assert "4 bmm" in scores and "2 _softmax" in scores

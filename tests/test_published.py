@@ -39,6 +39,8 @@ def test_no_published_measurement_is_under_its_floor():
         ("NVIDIA L40S", None),
         ("Tesla T4", "NVIDIA T4"),
         ("NVIDIA T400", None),
+        ("Tesla P100-PCIE-16GB", None),
+        ("Intel(R) N150", None),
         ("NVIDIA GB10", "DGX Spark"),
         ("Blackhole p150a", roofline.card("p150").name),
     ],

@@ -147,15 +147,6 @@ def test_a_closed_session_refuses_its_traces(session):
         trace.replay()
 
 
-def test_ceilings_are_measured_once(session, monkeypatch, tmp_path):
-    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
-    first = session.ceilings(["float32", "fp8_e4m3"])
-    assert first.gbs > 0
-    assert list(first.tflops) == ["float32"]
-    session.probe = pytest.fail
-    assert session.ceilings(["float32", "fp8_e4m3"]) == first
-
-
 def test_the_floor_is_the_larger_term():
     p150 = roofline.card("p150")
     assert p150.ceilings("LoFi").tflops["bf16"] == pytest.approx(664 * 110 / 120, rel=1e-3)

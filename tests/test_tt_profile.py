@@ -17,7 +17,7 @@ import pytest
 import records
 from hypothesis import given
 from hypothesis import strategies as st
-from support import call, needed, run_cells
+from support import advice_adds_up, call, needed, run_cells
 
 import workbench as wb
 from workbench import WorkbenchError
@@ -156,11 +156,12 @@ def test_each_matmul_gets_what_tt_perf_report_says_of_it(real, tmp_path, name):
 @pytest.mark.parametrize("name", [P100, EIGHT, NESTED])
 def test_no_op_is_told_to_do_what_it_does(real, name):
     profile = wb.read_profile(real / name)
-    assert profile.advice.gain_ms.is_monotonic_decreasing
+    advice_adds_up(profile)
     for one in profile._advice:
         assert one.of_gaps or one.gain_us <= one.ops.device_us.sum() * (1 + 1e-9)
         assert "grid" not in one.change or one.ops.cores.max() < 110
         assert "fidelity" not in one.change or "LoFi" not in set(one.ops.fidelity)
+        assert "q_chunk_size" not in one.change or one.ops.op.str.contains("SDPA").all()
 
 
 def test_small_blocks_are_named(real, tmp_path):
@@ -198,6 +199,7 @@ EDITS = {
 def test_an_edited_file_gives_the_clean_ones_result(real, tmp_path, name, edit):
     clean, found = (select(read(path)) for path in (real / name, edited(real, tmp_path, name, EDITS[edit])))
     assert [op.device_ns for op in found.ops] == [op.device_ns for op in clean.ops]
+    assert [op.program.inputs for op in found.ops] == [op.program.inputs for op in clean.ops]
     assert (found.description, found.left_out) == (clean.description, {})
 
 
@@ -266,8 +268,42 @@ def test_the_gate_sees_one_slower_kind_and_refuses_what_it_cannot_compare(real, 
 
 def test_passes_with_no_signposts_are_told_apart(tmp_path):
     profile = made_up(tmp_path, *[op(code, ns) for ns in (10, 11, 12) for code in "ABA"])
-    assert (select(profile).device_ms, select(profile).passes_ms) == (30e-6, (30e-6, 33e-6, 36e-6))
+    assert (select(profile).device_ms, select(profile).passes_ms) == (33e-6, (30e-6, 33e-6, 36e-6))
     assert select(profile, ["none"]).device_ms == 99e-6
+
+
+COLD = 10**8  # ns before an op that compiles
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        [op(code, 90, gap=COLD) for code in ("Matmul", "Softmax")],
+        [op(code, 90, gap=COLD) for code in ("Tilize", "Tilize", "Typecast", "Matmul", "Tilize", "Softmax")],
+    ],
+    ids=["compiles", "uploads too"],
+)
+@pytest.mark.parametrize("signposts", [[], ["start,signpost"]])
+def test_the_default_pass_is_a_warm_one(tmp_path, first, signposts):
+    warm = [op("Matmul", 1000), op("Softmax", 2000)]
+    profile = wb.read_profile(made_up(tmp_path, *signposts, *first, *signposts, *warm).path)
+    assert (profile.busy_ms, profile.span_ms) == pytest.approx((0.003, 0.0031))
+
+
+def test_layers_after_one_copy_are_one_pass(tmp_path):
+    profile = made_up(tmp_path, op("Tilize", 10), *[op(code, 1000) for code in ("Matmul", "Softmax") * 3])
+    assert len(select(profile).ops) == 7
+
+
+def test_a_first_run_and_a_guessed_card_say_so(real):
+    guessed, named = wb.read_profile(real / P100), wb.read_profile(real / P100, target="p100")
+    assert "p150 (a guess)" in guessed.sentence() and "guess" not in named.sentence()
+    assert "a first run" in named.sentence() and named.advice.gain_ms.sum() < named.busy_ms
+
+
+def test_step_names_a_signpost(real):
+    between = wb.read_profile(real / NESTED, signposts=["ResNet module started", "ResNet module finished"])
+    assert wb.read_profile(real / NESTED, step="resnet module").busy_ms == between.busy_ms
 
 
 def test_counted_work_chooses_the_replay_and_names_its_matmuls(tmp_path):
@@ -379,10 +415,10 @@ def test_trace_replays(tmp_path, choice, ns):
 @pytest.mark.parametrize(
     ("choice", "ns"),
     [
-        ({}, 20),
-        ({"window": 2}, 300),
+        ({}, 300),
+        ({"window": 1}, 20),
         ({"signposts": ["warm up, perf_end"]}, 21),
-        ({"signposts": ["perf_start perf_end"]}, 20),
+        ({"signposts": ["perf_start perf_end"]}, 300),
         ({"signposts": ["warm up"]}, 4321),
     ],
 )

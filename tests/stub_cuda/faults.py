@@ -178,13 +178,22 @@ def test_mig_slices_have_a_lock_each_and_no_data_sheet(monkeypatch):
     assert roofline.card_of(first.name) is None
 
 
-@pytest.mark.parametrize(("busy_percent", "kept_s"), [("0", 30 * 86400), ("90", 600)])
-def test_ceilings_of_a_busy_gpu_are_soon_measured_again(gpu, monkeypatch, cache, busy_percent, kept_s):
+@pytest.mark.parametrize(("busy_percent", "trusted"), [("0", True), ("90", False)])
+def test_ceilings_of_a_busy_gpu_are_soon_measured_again(gpu, monkeypatch, cache, busy_percent, trusted):
     monkeypatch.setenv("STUB_BUSY", busy_percent)
     monkeypatch.setattr(hardware, "left_attached", set())
     assert set(gpu.ceilings(["int8"]).tflops) == {"int8"}
     (path,) = cache.iterdir()
-    assert json.loads(path.read_text())["expires"] - time.time() == pytest.approx(kept_s, abs=120)
+    assert json.loads(path.read_text())["int8"]["trusted"] == trusted
+
+
+@pytest.mark.parametrize(("free_mb", "has_floor"), [(1536, True), (100, False)])
+def test_a_timing_survives_a_gpu_with_little_free_memory(gpu, cache, free_mb, has_floor):
+    taken = torch.empty(gpu.free_bytes() - (free_mb << 20), dtype=torch.uint8, device="cuda")
+    result = wb.measure(torch.nn.Linear(64, 64), torch.ones(8, 64), session=gpu, reps=6)
+    del taken
+    assert result.timing.median_ms and (result.floor is not None) == has_floor
+    assert any(warning.kind == "no_floor" for warning in result.warnings) != has_floor
 
 
 def test_a_failed_fp8_probe_costs_only_its_own_rate_and_is_not_cached(gpu, monkeypatch, cache):

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 import numpy as np
 import pydantic
 
-from workbench.core import op_classes
+from workbench.core import op_classes, wording
 from workbench.core.host import files
 from workbench.core.host.settings import Strict
 from workbench.core.roofline import Card, Ceilings
@@ -105,4 +105,4 @@ def basis(card: Card, fit: Fit | None) -> str:
     if not fit.holds:
         return f"No range is given for this kind of card, since only {text}."
     own = sum(fit.measurements.get(card.name, {}).values())
-    return f"{text} ({own or 'none'} of the {tried} from this card)."
+    return f"{text}, with {wording.plural(own, 'measurement') if own else 'no measurement'} of this card."

@@ -122,7 +122,7 @@ class Profile(Result):
         where = f"{self.about.where} (a guess)" if self.about.device.facts.get("guessed") else self.about.where
         text = f"{self.about.model} keeps {where} busy for {wording.ms(self.busy_ms)}"
         if tt_advice.is_first_run(self.ops):
-            text += f" in a first run, whose {wording.ms(self.span_ms - self.busy_ms)} of idle time include compiling"
+            text += " in a first run, whose idle time includes compiling and says nothing of a second"
         elif self.idle_share >= 0.005 and not self.timeline.captured:
             text += f" of {wording.ms(self.span_ms)} ({min(self.idle_share, 0.99):.0%} idle)"
         text += f", as measured by {self.timeline.measured_by} ({self.timeline.part})."
@@ -262,9 +262,6 @@ def of_timeline(timeline: Timeline, name: str, counted: Work | None = None) -> P
     warnings: list[str] = list(timeline.warnings)
     if timeline.device.kind == "tt":
         ops["bound"] = tt_advice.bounds(ops)
-        if tt_advice.is_first_run(ops):
-            text = "this is a first run, so its idle time is nothing to gain: run the model twice under the profiler"
-            warnings.append(RunWarning("profile", text))
     if ceilings is not None:
         cached = 0 if timeline.device.kind == "tt" else ceilings.on_chip_bytes or 0  # its bytes are DRAM's already
         warnings += tables.doubts(ops, cached)

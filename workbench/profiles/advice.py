@@ -104,7 +104,9 @@ def _listed(words: Sequence[str]) -> str:
 
 
 def table(found: Iterable[Advice], ops: pd.DataFrame) -> Table:
-    paths = modules.merged(ops).map(lambda parts: modules.joined(parts[-MODULE_PARTS:]).removeprefix("*.") if parts else "")
+    paths = modules.merged(ops).map(
+        lambda parts: modules.joined(parts[-MODULE_PARTS:]).removeprefix("*.") if parts else ""
+    )
     rows = [
         (one.issue, one.gain_us / 1e3, one.changes_answers, _named(one.ops, paths), one.evidence, one.change)
         for one in found

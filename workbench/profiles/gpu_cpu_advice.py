@@ -10,7 +10,9 @@ from workbench.core.timeline import Timeline
 from workbench.profiles import advice
 from workbench.profiles.advice import NEAR_ROOF, Advice, Rule, floor_with
 
-OPTIONAL = "kernel in_graph after_wait transfer converts m k n layer program".split()  # columns that not every profile has
+OPTIONAL = (
+    "kernel in_graph after_wait transfer converts m k n layer program".split()
+)  # columns that not every profile has
 STREAMING = 0.3  # of the bandwidth, below which memory is not what holds a product up
 SHORT_US = 20  # a product that is done sooner cannot fill a GPU
 SCORE_REACH = 10  # ops, from a softmax to the products on either side

@@ -18,7 +18,9 @@ SOURCE = "JAX's profiler"
 Event = Mapping[str, Any]
 HOLDERS = re.compile(r"(call|while|conditional|cond)([._]\d+)?(\.clone)?")  # their ops have events of their own
 CALL = re.compile(r"PjitFunction\((.*)\)")
-PROGRAM = "ThunkExecutor::Execute"
+DISPATCH = "Executable::ExecuteHelper"  # the end of an event's name
+COMPLETION = "ThunkExecutor::Execute (wait for completion)"
+MORE = "give jax.profiler.trace a ProfileOptions with host_tracer_level = 2"
 NO_SCOPE = re.compile(r"\w+\(.*\)|while|body|cond|closed_call|checkpoint|branch_\d+_fun")
 
 
@@ -41,12 +43,14 @@ class Kernel:
     @property
     def op(self) -> str:
         """Its name without XLA's numbers, as dot_general for dot_general.4.clone."""
-        if self.name == PROGRAM:
-            return "a whole program"
+        if "whole" in self.args:
+            return self.name
         return re.sub(r"([._](\d+|clone))+$", "", op_classes.short_kernel_name(self.name))
 
     @property
     def op_class(self) -> str:
+        if "whole" in self.args:
+            return op_classes.OTHER
         found = [op_classes.class_of(self.op), op_classes.class_of_kernel(self.name)]
         if "fusion" in self.name:  # which is named after some of its ops
             found.append("reduction" if "reduce" in self.name else "elementwise")
@@ -71,12 +75,12 @@ def read(events: Sequence[Event], names: Sequence[Event], path: str, step: int |
             text = f"the trace has kernels on {len(by_device)} devices, and only the busiest is shown: {busiest}"
             warnings.append(RunWarning("left_out", text))
     else:
-        kernels = _cpu_kernels(events)
+        kernels = _cpu_kernels(events) or _whole_programs(events)
         device = Device("cpu", "a CPU that the trace does not name")
     if not kernels:
-        raise WorkbenchError(f"{path} has no op of XLA: call block_until_ready() before the trace ends")
-    if any(kernel.name == PROGRAM for kernel in kernels):
-        warnings.append(RunWarning("profile", "XLA recorded some programs whole, without the times of their ops"))
+        raise WorkbenchError(f"{path} has no op of XLA: call block_until_ready() in the trace, and {MORE}")
+    if "whole" in kernels[0].args:
+        warnings.append(RunWarning("profile", f"the trace has only the times of whole calls: for their ops, {MORE}"))
 
     shown = marks.show(kernels, _marks(events), step)
     idle_us, busy_us = timeline.gaps((kernel.start, kernel.end) for kernel in shown.kernels)
@@ -134,15 +138,23 @@ def _cpu_kernels(events: Sequence[Event]) -> list[Kernel]:
         following = starts[bisect.bisect_left(starts, op.end) :][:1]
         if marked:
             op.end = max(op.end, min(marked + following))
+    return ops
 
-    whole: list[Kernel] = []
-    for run in (_kernel(event) for event in events if event["name"].startswith(PROGRAM)):
-        has_ops = bisect.bisect_left(starts, run.start) < bisect.bisect_right(starts, run.end)
-        if whole and run.start <= whole[-1].end + 10 and not has_ops:  # its wait, or the body of its loop
-            whole[-1].end = max(whole[-1].end, run.end)
-        elif run.name == PROGRAM and not has_ops:
-            whole.append(run)
-    return ops + whole
+
+def _whole_programs(events: Sequence[Event]) -> list[Kernel]:
+    """By default a CPU's trace has only each call's dispatch and its completion. Calls run one after another."""
+    calls = [event for event in events if CALL.fullmatch(event["name"])]
+    dispatches = [event["ts"] for event in events if event["name"].endswith(DISPATCH)]
+    ends = sorted(event["ts"] + event.get("dur", 0) for event in events if event["name"] == COMPLETION)
+    if len(ends) > len(dispatches):  # some were dispatched before the trace began
+        ends = ends[len(ends) - len(dispatches) :]
+    kernels: list[Kernel] = []
+    for launched, end in zip(dispatches, ends, strict=False):
+        earlier = bisect.bisect_right(calls, launched, key=lambda event: event["ts"])
+        name = calls[earlier - 1]["name"].replace("PjitFunction", "jit") if earlier else "a program"
+        start = max(launched, kernels[-1].end) if kernels else launched
+        kernels.append(Kernel(name, start, max(start, end), launched, {"whole": True}))
+    return kernels
 
 
 def _marks(events: Sequence[Event]) -> list[Mark]:
@@ -159,7 +171,9 @@ def _marks(events: Sequence[Event]) -> list[Mark]:
         holds_a_call = bisect.bisect_left(times, start) < bisect.bisect_right(times, end)
         if "step_num" in (event.get("args") or {}):
             found.append(Mark(name, start, end, "step"))
-        elif name[:1] != "$" and not CALL.fullmatch(name) and holds_a_call:
+        elif CALL.fullmatch(name):
+            found.append(Mark(name.replace("PjitFunction", "jit"), start, end, "model"))
+        elif name[:1] != "$" and holds_a_call:
             found.append(Mark(name, start, end, "annotation"))
     return found
 

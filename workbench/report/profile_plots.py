@@ -14,7 +14,7 @@ MOST_LEVELS = 5
 MOST_OPS = 12
 LEAST_BAR = 0.005  # of the longest
 BINS = 240  # of the strip of busy and idle time
-LETTERS = 118  # that fit across the plot
+LETTERS = 104  # that fit across the plot
 COLOURS = {
     "matmul": plots.BLUE,
     "convolution": plots.SKY,
