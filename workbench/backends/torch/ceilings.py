@@ -1,7 +1,6 @@
 """Measure a device's read bandwidth and its matmul rates."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,15 +12,16 @@ from workbench.backends.torch.float32 import float32_precision
 from workbench.backends.torch.ops import DTYPES
 from workbench.core import timing
 
+ROW = 4096  # values, in the matrix that a GPU reads
+
 
 def probe(session: Any, what: str) -> float | None:
     if what not in ("read", "int8", *session.native_dtypes()):
         return None
-    with _on_every_core(session):
-        if what == "read":
-            return _read_gbs(session)
-        with float32_precision(what):
-            rate = probing.matmul_tflops(session, lambda side: _best_ms(session, _matmuls(session, side, what)))
+    if what == "read":
+        return _gpu_read_gbs(session) if session.cuda else probing.cpu_read_gbs(session)
+    with contextlib.nullcontext() if session.cuda else _on_one_thread(), float32_precision(what):
+        rate = probing.matmul_tflops(session, lambda side: _best_ms(session, _matmuls(session, side, what)))
     return rate if session.cuda else max(rate, _onnxruntimes(session, what))
 
 
@@ -35,24 +35,19 @@ def _onnxruntimes(session: Any, dtype: str) -> float:
 
 
 @contextlib.contextmanager
-def _on_every_core(session: Any) -> Iterator[None]:
+def _on_one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
-    if not session.cuda:
-        torch.set_num_threads(probing.cores(session))
+    torch.set_num_threads(1)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
 
 
-def _read_gbs(session: Any) -> float:
-    x = torch.ones(probing.read_rows(session), probing.ROW, dtype=torch.float32, device=session.torch_device)
+def _gpu_read_gbs(session: Any) -> float:
+    x = torch.ones(probing.read_bytes(session) // (4 * ROW), ROW, dtype=torch.float32, device=session.torch_device)
     row = x[0].clone()
-    ways: list[Callable[[Any], Any]] = [torch.sum, lambda matrix: matrix @ row]
-    if session.cuda:
-        return x.nbytes / _best_ms(session, [functools.partial(way, x) for way in ways]) / 1e6
-    pieces = probing.pieces(session, len(x))
-    return max(probing.read_gbs([functools.partial(way, x[piece]) for piece in pieces], pieces[0]) for way in ways)
+    return x.nbytes / _best_ms(session, [x.sum, lambda: x @ row]) / 1e6
 
 
 def _matmuls(session: Any, n: int, dtype: str) -> list[Callable[[], Any]]:
@@ -73,7 +68,7 @@ def _matmuls(session: Any, n: int, dtype: str) -> list[Callable[[], Any]]:
 
 def _best_ms(session: Any, ways: list[Callable[[], Any]]) -> float:
     if not session.cuda:
-        return min(probing.best_ms(ways, len(ways) * probing.MATMUL_S))
+        return probing.best_ms(ways)
     samples = []
     for fn in ways:
         trace = session.capture(fn, calls=5, verify=False)
