@@ -43,7 +43,7 @@ def read(rows: Sequence[Mapping[str, Any]], path: str, step: int | str | None) -
     ops = [_op(str(layer["name"]), float(layer[column]) * 1e3) for layer in layers]
     if not all(op.device_us >= 0 for op in ops) or not any(op.device_us for op in ops):
         raise WorkbenchError(f"{path} has no true times: with --useCudaGraph, give trtexec --separateProfileRun")
-    runs = next((f" over {int(row['count']):,} runs" for row in rows if row.get("count", 0) > 1), "")
+    runs = next((f" over {int(row['count']):,} runs" for row in rows if int(row.get("count", 0)) > 1), "")
     return Timeline(
         ops=ops,
         device=Device("cuda", "a GPU that the file does not name"),
