@@ -33,10 +33,6 @@ class LastState(nn.Module):
         return self.model(x).last_hidden_state
 
 
-def quantised(model: nn.Module, _: torch.Tensor) -> nn.Module:
-    return torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
-
-
 def packed(model: nn.Module, x: torch.Tensor) -> nn.Module:
     with torch.no_grad():
         traced = torch.jit.trace(copy.deepcopy(model).to(memory_format=torch.channels_last), x)
@@ -44,10 +40,7 @@ def packed(model: nn.Module, x: torch.Tensor) -> nn.Module:
 
 
 # By a word in the advice.
-CHANGES: dict[str, Callable[[nn.Module, torch.Tensor], Any]] = {
-    "quantize_dynamic": quantised,
-    "optimize_for_inference": packed,
-}
+CHANGES: dict[str, Callable[[nn.Module, torch.Tensor], Any]] = {"optimize_for_inference": packed}
 
 
 def main() -> None:
@@ -56,7 +49,7 @@ def main() -> None:
         for name, x in MODELS.items():
             model = LastState(name).eval()
             first = wb.profile(model, x).advice.iloc[0]
-            print(f"{name}: {first.issue}, up to {first.gain_ms:.1f} ms")
+            print(f"{name}: {first.issue}, {first.gain_ms:.1f} ms to gain")
             change = next((change for word, change in CHANGES.items() if word in first.change), None)
             if change is None:
                 print(f"  not tried: {first.change}")
