@@ -235,12 +235,12 @@ def _cpu_products(products: pd.DataFrame, tools: Tools, timeline: Timeline) -> I
     products = products.dropna(subset="floor_us")
     slow = products[products.floor_us < NEAR_ROOF * products.device_us]
     has_weights = ~products.op.str.contains("bmm")
-    yield from _far_from_floor(slow[has_weights[slow.index] & slow.dtype.eq("float32")], tools, tools.packing)
     facts = timeline.device.facts
     if (threads := facts.get("threads", 0)) and 2 * threads <= facts.get("probed_cores", 0):
         change = f"give torch all {facts['probed_cores']} cores, with torch.set_num_threads"
         for op_class, own in slow.groupby("op_class"):
             yield Rule(f"{op_class}s far from their floor", own, change, cause=wording.plural(threads, "thread"))
+    yield from _far_from_floor(slow[has_weights[slow.index] & slow.dtype.eq("float32")], tools, tools.packing)
 
     # int8 has a quarter of float32's bytes, and at most four times its rate.
     wide = products[has_weights & products.dtype.eq("float32")]
