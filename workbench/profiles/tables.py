@@ -71,8 +71,8 @@ def down_to(modules: pd.Series, depth: int | None) -> pd.Series:
 def totals(ops: pd.DataFrame) -> Row:
     """Return the floor, and the time of the ops that it is of."""
     floored = ops[ops.floor_us.notna()]
-    floor_ms = floored.floor_us.sum() / 1e3 or None
-    floored_ms = floored.device_us.sum() / 1e3 or None
+    floor_ms = float(floored.floor_us.sum()) / 1e3 or None
+    floored_ms = float(floored.device_us.sum()) / 1e3 or None
     return {
         "floor_ms": floor_ms,
         "floored_ms": floored_ms,
