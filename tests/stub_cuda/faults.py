@@ -187,13 +187,12 @@ def test_ceilings_of_a_busy_gpu_are_soon_measured_again(gpu, monkeypatch, cache,
     assert json.loads(path.read_text())["int8"]["trusted"] == trusted
 
 
-@pytest.mark.parametrize(("free_mb", "has_floor"), [(1536, True), (100, False)])
-def test_a_timing_survives_a_gpu_with_little_free_memory(gpu, cache, free_mb, has_floor):
+@pytest.mark.parametrize(("free_mb", "source"), [(1536, "measured"), (100, "data sheet")])
+def test_a_timing_survives_a_gpu_with_little_free_memory(gpu, cache, free_mb, source):
     taken = torch.empty(gpu.free_bytes() - (free_mb << 20), dtype=torch.uint8, device="cuda")
     result = wb.measure(torch.nn.Linear(64, 64), torch.ones(8, 64), session=gpu, reps=6)
     del taken
-    assert result.timing.median_ms and (result.floor is not None) == has_floor
-    assert any(warning.kind == "no_floor" for warning in result.warnings) != has_floor
+    assert result.timing.median_ms and result.row["floor_source"] == source
 
 
 def test_a_failed_fp8_probe_costs_only_its_own_rate_and_is_not_cached(gpu, monkeypatch, cache):
