@@ -7,6 +7,7 @@ that this leaves out, it is run in full. Either way, whatever the call wrote or 
 import contextlib
 import copy
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -43,6 +44,7 @@ from workbench.core.session import Session
 from workbench.core.work import OpCost, Work
 
 LARGEST_LITERAL = 64  # values; a larger tensor that is made from a list or an array is a weight
+SMALL_BYTES = 16 << 20  # of weights and inputs
 OUTSIDE = "a kernel outside torch"
 
 
@@ -62,6 +64,8 @@ def count(module: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> W
         held = reach.walk(module)
     inputs, named_inputs = _beside_weights(held, (inputs, named_inputs))
     with contextlib.suppress(Exception):  # a fault of the code's own is raised again below
+        if _is_quicker_to_run(held + reach.walk((inputs, named_inputs))):
+            return _count(module, inputs, named_inputs, held, real=True, needs_values=False)
         return _count(module, inputs, named_inputs, held, real=False)
     try:
         return _count(module, inputs, named_inputs, held, real=True)
@@ -69,6 +73,13 @@ def count(module: Callable[..., Any], /, *inputs: Any, **named_inputs: Any) -> W
         raise WorkbenchError(
             f"cannot count {reach.title(module)}, since calling it fails: {one_line(error)}"
         ) from error
+
+
+def _is_quicker_to_run(things: Things) -> bool:
+    """Fake tensors import torch's compiler, which takes longer than running a small model does."""
+    found = plain_tensors(things)
+    is_small = sum(map(stored_bytes, found)) <= SMALL_BYTES and not any(x.is_meta for x in found)
+    return is_small and "torch._dynamo" not in sys.modules
 
 
 def count_on(session: Session, fn: Callable[..., Any], inputs: Sequence[Any]) -> Work:
@@ -85,7 +96,9 @@ def _beside_weights(held: Things, inputs: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda x: x.to(device) if x.is_floating_point() else x, inputs)
 
 
-def _count(fn: Callable[..., Any], inputs: Any, named_inputs: Any, held: Things, real: bool) -> Work:
+def _count(
+    fn: Callable[..., Any], inputs: Any, named_inputs: Any, held: Things, real: bool, needs_values: bool = True
+) -> Work:
     given = reach.walk((inputs, named_inputs))
     ops = _Ops(reach.title(fn), held, given, real)
     with contextlib.ExitStack() as stack:
@@ -108,7 +121,7 @@ def _count(fn: Callable[..., Any], inputs: Any, named_inputs: Any, held: Things,
         output_bytes=sum(map(stored_bytes, results)),
         uncounted=list(dict.fromkeys(ops.uncounted)),
         parameter_bytes=sum(weights.values()) + sum(map(packed_bytes, rules.unpack(packed))) + ops.unnamed_bytes,
-        ran=real or ops.branched,
+        ran=(real and needs_values) or ops.branched,
     )
 
 
@@ -160,6 +173,11 @@ class _Ops(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch would import its compiler, which takes two seconds, only to turn it off. `uncompiled` does that."""
+        return False
+
     def __init__(self, title: str, held: Things, given: Things, real: bool) -> None:
         super().__init__()
         self.title = title
@@ -202,7 +220,7 @@ class _Ops(TorchDispatchMode):
         if rules.is_composite(op) and all(map(is_strided, operands)):  # only inference mode leaves these whole
             with self:
                 return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        self.branched |= name in ("_local_scalar_dense", "equal")
+        self.branched |= name in ("_local_scalar_dense", "equal", "nonzero")
         if name == "lift_fresh" and args[0].numel() <= LARGEST_LITERAL:
             self.made[memory_of(args[0])] = True
         if name in rules.FREE or getattr(op, "is_view", False) or torch.Tag.inplace_view in getattr(op, "tags", ()):

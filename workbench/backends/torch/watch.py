@@ -69,6 +69,11 @@ class Watch(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch would import its compiler, which takes two seconds, only to turn it off. `uncompiled` does that."""
+        return False
+
     def __init__(self, things: list[Any], inputs: Any, snapshot: state.Snapshot, written: set[int]) -> None:
         super().__init__()
         self.held = {address(x): x.untyped_storage() for x in things if address(x)}
