@@ -1,40 +1,35 @@
-"""Does a searched policy, once exported, keep its budget? And how does it stand against one-line quantisation?
+"""Does a searched policy's export keep its budget? How fast is it, against float32 and onnxruntime's one-line calls?
 
-    python benchmarks/precision_search.py [--models text image decoder]
+    python benchmarks/precision_search.py [--models text image decoder features]
 
-It needs the extra `quantise`, transformers and scikit-image, and downloads three models from the Hugging Face hub.
-Every error is on the held-out batches. A time is the median CPU time of one batch, on one thread.
+It needs the extra `quantise`, transformers and scikit-image, and downloads four models from the Hugging Face hub.
+Every error is on the held-out batches. Each time is a ratio, from taking turns on one thread.
 """
 
 import argparse
-import copy
 import importlib.util
 import itertools
 import logging
 import multiprocessing
 import random
 import resource
-import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data import topics
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 import transformers
 from onnxruntime import quantization
+from onnxruntime.quantization import matmul_nbits_quantizer
 from onnxscript import optimizer
 from PIL import Image
-from torchao import quantization as ao
 
 import workbench as wb
-from workbench.analysis import deployment
-from workbench.backends.torch import export
 
 # The reviews are made of these parts, which a model wrote and labelled.
 SUBJECTS = ["The film", "Her second novel", "This sequel", "The acting", "The script", "His debut", "The last hour"]
@@ -80,7 +75,7 @@ def text() -> Case:
     return Case(model, data, {"error_budget": 0.03, "metric": accuracy})
 
 
-def image() -> Case:
+def crops() -> list[dict[str, Any]]:
     """Take random crops of the photographs that scikit-image ships."""
     package = importlib.util.find_spec("skimage")
     assert package and package.origin, "pip install scikit-image"
@@ -94,9 +89,17 @@ def image() -> Case:
         pixels = np.array(photo.crop((left, top, left + side, top + side)).resize((SIDE, SIDE)), np.float32) / 255
         return torch.from_numpy((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).float().permute(2, 0, 1)
 
-    data = [{"pixel_values": torch.stack([crop() for _ in range(4)])} for _ in range(16)]
+    return [{"pixel_values": torch.stack([crop() for _ in range(4)])} for _ in range(16)]
+
+
+def image() -> Case:
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    return Case(model, data, {"error_budget": 0.03, "metric": agreement})
+    return Case(model, crops(), {"error_budget": 0.03, "metric": agreement})
+
+
+def features() -> Case:
+    """The search was not developed on this one."""
+    return Case(transformers.AutoModel.from_pretrained("facebook/dinov2-small"), crops(), {"error_budget": 0.05})
 
 
 def decoder() -> Case:
@@ -111,25 +114,7 @@ def decoder() -> Case:
     return Case(model, data, {"max_drop": 0.1, "metric": log_likelihood})
 
 
-CASES = {"text": text, "image": image, "decoder": decoder}
-
-
-def cpu_ms(model: Any, inputs: dict[str, Any]) -> float:
-    call: Callable[[], Any]
-    if isinstance(model, Path):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        call = lambda: session.run(None, {name: x.numpy() for name, x in inputs.items()})  # noqa: E731
-    else:
-        call = lambda: model(**inputs)  # noqa: E731
-    samples = []
-    with torch.no_grad():
-        for _ in range(8):
-            start = time.process_time()
-            call()
-            samples.append(time.process_time() - start)
-    return 1e3 * statistics.median(samples[1:])
+CASES = {"text": text, "image": image, "decoder": decoder, "features": features}
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -140,57 +125,64 @@ class Calibration(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def one_liners(kind: str, found: wb.PrecisionSearch, folder: Path) -> dict[str, Any]:
-    """Quantise as each library's own guide does. onnxruntime's advises static quantisation for convolutions."""
-    assert found.emulator
-    batches = [batch.inputs for batch in (*found.emulator.split.search, *found.emulator.split.held_out)]
-    plain, quantised = folder / "float32.onnx", folder / "int8.onnx"
-    onnx.save(optimizer.optimize(export.to_onnx(found.emulator.reference, batches)), plain)  # type: ignore[arg-type]
-    if kind == "image":
-        reader = Calibration([batch.inputs[1] for batch in found.emulator.split.search])
-        quantization.quantize_static(plain, quantised, reader, per_channel=True)
-    else:
-        quantization.quantize_dynamic(plain, quantised, per_channel=True)
-    module = copy.deepcopy(found.emulator.model)
-    ao.quantize_(module, ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
-    name = "quantize_static" if kind == "image" else "quantize_dynamic"
-    return {"float32 ONNX": plain, f"onnxruntime {name}": quantised, "torchao quantize_": module}
+def one_liners(plain: Path, search: list[dict[str, Any]], path: Path) -> Iterator[str]:
+    """Write each of onnxruntime's quantisations to `path` in turn, and give its name."""
+    unsigned = quantization.QuantType.QUInt8
+    weights = {"signed": {}, "unsigned": {"weight_type": unsigned}, "7 bits": {"reduce_range": True}}
+    for name, options in weights.items():
+        quantization.quantize_dynamic(plain, path, per_channel=True, **options)
+        yield f"quantize_dynamic, {name}"
+        quantization.quantize_static(
+            plain, path, Calibration(search), per_channel=True, activation_type=unsigned, **options
+        )
+        yield f"quantize_static, {name}"
+    for bits in (8, 4):
+        quantiser = matmul_nbits_quantizer.MatMulNBitsQuantizer(onnx.load(plain), bits=bits, accuracy_level=4)
+        quantiser.process()
+        onnx.save(quantiser.model.model, path)
+        yield f"MatMulNBitsQuantizer, {bits} bits"
 
 
 def run(kind: str) -> None:
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     case = CASES[kind]()
-    start = time.process_time()
-    found = wb.search_precision(case.model, case.data, target="cpu", device="cpu", **case.options)
-    seconds = time.process_time() - start
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"\n{kind}: the search took {seconds:.0f} s of CPU, and the process {peak_gb:.1f} GB\n{found}")
-    print(found.table().to_string(), found.layers.dtype.value_counts().to_dict(), sep="\n", flush=True)
+    with wb.open_session("cpu", "onnxruntime", threads=1) as session, tempfile.TemporaryDirectory() as folder:
+        start = time.process_time()
+        found = wb.search_precision(case.model, case.data, target="cpu", device="cpu", **case.options)
+        seconds = time.process_time() - start
+        peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(f"\n{kind}: the search took {seconds:.0f} s of CPU, and the process {peak_gb:.1f} GB\n{found}")
+        print(found.table().to_string(), flush=True)
 
-    assert found.emulator
-    inputs = found.emulator.split.held_out[0].inputs[1]
+        deployment = found.deployment
+        assert deployment
+        plain, export, other = (Path(folder) / f"{name}.onnx" for name in ("float32", "export", "other"))
+        onnx.save(optimizer.optimize(deployment.float32), plain)
+        found.export_onnx(export)
+        inputs = {name: x.numpy() for name, x in deployment.split.held_out[0].inputs[1].items()}
+        ours = session.capture(export, inputs, verify=False)
 
-    def report(name: str, model: Any, scores: Any, more: str = "") -> None:
-        size = deployment.stored_bytes(model) / 1e6
-        print(
-            f"{name:30} {size:6.1f} MB {cpu_ms(model, inputs):6.0f} ms  error {scores.error.mean:.4f}  "
-            f"metric {scores.of('metric').mean:.4f}  drop {scores.drop.mean:.4f}  "
-            f"{found.found.verdict_of(scores)} {more}",
-            flush=True,
-        )
+        def report(name: str, path: Path) -> None:
+            scores = deployment.score_port(path, session=session)
+            text = f"{name:30} {path.stat().st_size / 1e6:6.1f} MB  error {scores.error.mean:.4f}"
+            if scores.drop:
+                text += f"  metric {scores.of('metric').mean:.4f}  drop {scores.drop.mean:.4f}"
+            text += f"  {found.budget.verdict(scores)}"
+            if path != export and found.budget.holds(scores):
+                theirs = session.capture(path, inputs, verify=False)
+                speed = wb.compare_traces(theirs, ours, reps=40, budget_s=10)
+                text += f"  {speed.a.median_ms:.0f} ms against {speed.b.median_ms:.0f}; the export is {speed}"
+                theirs.release()
+            print(text, flush=True)
 
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        made = {"export_onnx()": found.export_onnx(folder / "searched.onnx"), "apply()": found.apply()}
-        real = found.verify(*made.values(), device="cpu", warmup=1, reps=3)
-        for (name, model), tried in zip(made.items(), real.models, strict=True):
-            report(name, model, tried.scores, f"(check_port: {tried.check.verdict} {tried.check.reason})")
-        others = {}
-        if kind != "image":
-            others["export_onnx(int8_products)"] = found.export_onnx(folder / "fast.onnx", int8_products=True)
-        for name, model in (others | one_liners(kind, found, folder)).items():
-            report(name, model, deployment.real_scores(found.emulator, model, "cpu"))
+        report("export_onnx()", export)
+        report("float32", plain)
+        for name in one_liners(plain, [batch.inputs[1] for batch in deployment.split.search], other):
+            try:
+                report(name, other)
+            except wb.WorkbenchError as error:
+                print(f"{name:30} {error}")
 
 
 def main() -> None:

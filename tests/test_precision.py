@@ -7,18 +7,23 @@ import pytest
 from support import defaults, papermill
 
 import workbench as wb
-from workbench.analysis import knapsack, search_precision
+from workbench.analysis import search_precision
 from workbench.analysis.budget import Budget, Scores, estimate
+from workbench.analysis.searchable import Searchable
 from workbench.core import formats
 from workbench.core.policy import Policy, read_policy
-from workbench.report import search_plots
+from workbench.core.work import OpCost, Work
 from workbench.studies import denoise
 
 FORMATS = ("bf16", "bfp8_b", "bfp4_b")
+SEARCH_INPUTS = (0, 1)
+HELD_OUT_INPUTS = (2, 3, 4, 5)
 
 
-class Residual:
+class Residual(Searchable):
     """Layers of unlike sizes and gains."""
+
+    others = "bf16"
 
     def __init__(self, seed, depth=6):
         rng = np.random.default_rng(seed)
@@ -43,6 +48,16 @@ class Residual:
         exact = self.forward({}, inputs)
         return float(np.linalg.norm(self.forward(assignment, inputs) - exact) / np.linalg.norm(exact))
 
+    def offered(self):
+        return dict.fromkeys(self.weights, FORMATS)
+
+    def work(self, assignment):
+        return Work([OpCost("linear", f, weights={name: self.sizes[name][f]}) for name, f in assignment.items()])
+
+    def emulate(self, assignment, held_out=False):
+        numbers = HELD_OUT_INPUTS if held_out else SEARCH_INPUTS
+        return Scores([{"batch": i, "examples": 1, "rel_l2": self.error(assignment, i)} for i in numbers])
+
     def error_alone(self, layer, dtype):
         return self.error({layer: dtype}, 0)
 
@@ -50,33 +65,33 @@ class Residual:
 @pytest.mark.parametrize(("seed", "budget"), [(0, 0.02), (1, 0.05), (2, 0.004), (3, 0.03)])
 def test_the_search_is_within_five_percent_of_enumeration(seed, budget):
     model = Residual(seed)
-    found = knapsack.search(model, model.sizes, budget)
-    held_out = knapsack.HELD_OUT_INPUTS
+    found = search_precision.search(model, Budget(budget))
+    held_out = HELD_OUT_INPUTS
     assert model.asked[-4:] == list(held_out) and not set(model.asked[:-4]) & set(held_out)  # read once, at the end
-    assert found.held_out_error == pytest.approx(np.mean([model.error(found.chosen.assignment, i) for i in held_out]))
-    assert found.held_out_error <= budget
+    assert found.emulated.error == pytest.approx(np.mean([model.error(found.chosen.assignment, i) for i in held_out]))
+    assert found.emulated.error <= budget
 
     every = [dict(zip(model.sizes, chosen, strict=True)) for chosen in itertools.product(FORMATS, repeat=6)]
     by_size = sorted((sum(model.sizes[n][f] for n, f in each.items()), i) for i, each in enumerate(every))
-    errors = ((size, [model.error(every[i], n) for n in knapsack.SEARCH_INPUTS]) for size, i in by_size)
+    errors = ((size, [model.error(every[i], n) for n in SEARCH_INPUTS]) for size, i in by_size)
     least = next(size for size, each in errors if estimate(each, [1, 1]).with_margin <= budget)
     assert found.chosen.total_bytes <= 1.05 * least
 
 
 def test_a_large_model_is_measured_in_one_format_and_beats_the_uniform_policies():
     model = Residual(0, depth=40)
-    found = knapsack.search(model, model.sizes, 0.08, fixed_bytes=100)
+    found = search_precision.search(model, Budget(0.08))
     assert len(model.asked) < 40 + 30
-    assert found.held_out_error <= 0.08
-    assert found.chosen.total_bytes < 0.9 * found.uniform[found.best_uniform].total_bytes
-    assert all(plot(found)._repr_png_() for plot in (search_plots.bytes_against_error, search_plots.sensitivity))
+    assert found.emulated.error <= 0.08
+    assert found.chosen.total_bytes < 0.9 * found.best_uniform.total_bytes
+    assert found.plot().png()
 
 
 def test_a_budget_out_of_reach_gives_the_smallest_error():
     model = Residual(0)
-    least = np.mean([model.error(dict.fromkeys(model.sizes, "bf16"), i) for i in knapsack.SEARCH_INPUTS])
+    least = np.mean([model.error(dict.fromkeys(model.sizes, "bf16"), i) for i in SEARCH_INPUTS])
     with pytest.raises(wb.WorkbenchError, match=f"the smallest error is {least:.3g}, with bf16"):
-        knapsack.search(model, model.sizes, 1e-6)
+        search_precision.search(model, Budget(1e-6))
 
 
 def test_the_interval_is_students_and_covers_the_mean():
@@ -131,7 +146,7 @@ def test_the_denoise_writes_a_policy_that_it_takes(tmp_path):
 def test_the_first_step_ranks_the_denoises_layers_as_all_four_do(tmp_path):
     run = wb.start_run("denoise", denoise.Params, defaults("denoise", size="tiny", dry_run=True, out=tmp_path))
     emulator = denoise.budget.Emulator(denoise.prepare(run))
-    layers = list(search_precision.sizes(emulator)[0])
+    layers = list(emulator.offered())
     whole = np.array([emulator.error_alone(layer, "bfp4_b") for layer in layers])
     emulator.is_large = True
     estimated = np.array([emulator.error_alone(layer, "bfp4_b") for layer in layers])

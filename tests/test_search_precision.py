@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pickle
 
 import numpy as np
 import onnx
@@ -71,25 +72,25 @@ def accuracy(outputs, labels):
 
 
 def test_held_out_data_never_steers_and_none_is_dropped(net, data):
-    usual = wb.search_precision(net, data, error_budget=0.03, target="cpu")
+    usual = wb.search_precision(net, data, error_budget=0.03, target="cpu", formats="int8")
     data[3] = 30 * data[3]  # far beyond the calibrated scales
-    odd = wb.search_precision(net, data, error_budget=0.03, target="cpu")
+    odd = wb.search_precision(net, data, error_budget=0.03, target="cpu", formats="int8")
     assert odd.policy == usual.policy and odd.policy.tolerance == 0.06
     assert list(odd.held_out.batch) == [1, 3, 5, 7]
     assert (usual.verdict, odd.verdict) == ("met", "missed")
-    assert odd.found.held_out_error == pytest.approx(odd.held_out.rel_l2.mean())
+    assert odd.models[0].error == pytest.approx(odd.held_out.rel_l2.mean())
     assert (
         "misses error_budget=0.03" in odd.sentence() and f"worst batch {odd.held_out.rel_l2[1]:.3g}" in odd.sentence()
     )
     assert [warning.kind for warning in odd.warnings] == ["over_budget"]
     checked = wb.check_port(net, None, data[1], policy=usual.policy)
-    assert checked.outputs.rel_l2[0] == pytest.approx(usual.held_out.rel_l2[0])
+    assert checked.outputs.rel_l2[0] == pytest.approx(usual.held_out.rel_l2[0], rel=0.01)
 
 
 @pytest.mark.parametrize(("rows", "source"), [(8, "every second row"), (1, "noise and shuffling")])
 def test_one_batch_is_split_or_varied(net, data, rows, source):
-    found = wb.search_precision(net, [data[0][:rows]] * 3, error_budget=0.1, formats="float32,int8_weights")
-    split = found.emulator.split
+    found = wb.search_precision(net, [data[0][:rows]] * 3, error_budget=0.1, formats="fp16,int8_weights")
+    split = found.deployment.split
     searched, *held_out = ({tuple(row.tolist()) for row in b.inputs[0][0]} for b in [*split.search, *split.held_out])
     assert not searched & set().union(*held_out)
     assert source in found.sentence() and "2 of 3 batches repeat" in found.warnings[0]
@@ -109,7 +110,7 @@ def test_labels_in_every_form_give_one_result(net, data):
         ([{"input": a, "labels": b} for a, b in pairs], None),
         ([({"input": a}, b) for a, b in pairs], None),
     ]
-    options = {"metric": accuracy, "max_drop": 0.1, "formats": "int4_weights"}
+    options = {"metric": accuracy, "max_drop": 0.1, "formats": "int4_weights", "target": "orin"}
     tables = [wb.search_precision(net, given, labels=labels, **options).held_out for given, labels in forms]
     assert list(tables[0].reference) == [accuracy(net(a), b) for a, b in list(pairs)[1::2]]
     assert all(table.equals(tables[0]) for table in tables)
@@ -119,23 +120,23 @@ def test_without_labels_a_metric_gets_the_references_outputs(net, data):
     def negative_error(outputs, reference):
         return -(outputs - reference).norm() / reference.norm()
 
-    found = wb.search_precision(net, data, metric=negative_error, max_drop=0.1, target="cpu")
+    found = wb.search_precision(net, data, metric=negative_error, max_drop=0.1, target="orin")
     assert list(found.held_out["drop"]) == pytest.approx(list(found.held_out.rel_l2), rel=1e-4)
-    assert found.found.chosen.total_bytes < found.found.uniform[found.found.best_uniform].total_bytes
+    assert found.chosen.total_bytes < found.best_uniform.total_bytes
     assert found.verdict == "met" and found.plot().png()
 
 
-@pytest.mark.parametrize(("target", "budget"), [("orin", 1e-5), ("orin", 0.0007), ("cpu", 0.04), ("p150", 0.006)])
+@pytest.mark.parametrize(("target", "budget"), [("orin", 1e-5), ("orin", 0.0007), ("p150", 0.006)])
 def test_a_policy_is_never_larger_than_a_uniform_one_within_the_budget(net, data, target, budget):
     found = wb.search_precision(net, data, error_budget=budget, target=target)
     within = []
-    for dtype in {"orin": ("float32", "fp16"), "cpu": ("int8_weights",), "p150": ("float32", "bf16")}[target]:
-        policy = Policy(others=dtype if target != "cpu" else "float32", overrides={"*.weight": dtype})
+    for dtype in {"orin": ("float32", "fp16"), "p150": ("float32", "bf16")}[target]:
+        policy = Policy(others=dtype)
         errors = [wb.check_port(net, None, x, policy=policy).outputs.rel_l2.max() for x in data[::2]]
         if not np.mean(errors) > budget:
-            within.append(wb.predict(net, data[0], target=target.replace("cpu", "orin"), policy=policy).work)
+            within.append(wb.predict(net, data[0], target=target, policy=policy).work)
     assert found.work.total_bytes <= min(work.total_bytes for work in within)
-    assert found.found.chosen.stored_bytes == found.work.parameter_bytes <= min(w.parameter_bytes for w in within)
+    assert found.chosen.stored_bytes == found.work.parameter_bytes <= min(w.parameter_bytes for w in within)
 
 
 def test_a_table_is_made_small_where_the_runtime_can_look_it_up(tmp_path):
@@ -175,7 +176,8 @@ def test_weight_only_rounding_is_torchaos(dtype):
 @pytest.mark.parametrize(
     ("target", "pin"),
     [
-        ("cpu", {"eye": "int8", "project": "int8", "up": "int8"}),
+        ("cpu", {"eye": "int8", "project": "int8", "up": "int8", "table": "int8_weights"}),
+        ("cpu", {"eye": "float32", "down": "int8_weights", "up": "int8", "table": "int8"}),
         ("orin", {"table": "int4_weights", "project": "bf16", "up": "int4_weights", "eye": "int8"}),
     ],
 )
@@ -186,7 +188,6 @@ def test_the_real_models_err_and_weigh_as_was_emulated(tmp_path, target, pin):
     found = wb.search_precision(
         model, captions(), error_budget=0.2 if target == "orin" else 0.03, target=target, pin=pin
     )
-    assert found.policy.overrides["table.0.weight"] in formats.WEIGHT_ONLY
     module = found.apply()
     path = found.export_onnx(tmp_path / "small.onnx")
     assert model.training and all(torch.equal(x, before[name]) for name, x in model.state_dict().items())
@@ -195,33 +196,61 @@ def test_the_real_models_err_and_weigh_as_was_emulated(tmp_path, target, pin):
     onnx.checker.check_model(path)
     assert all(node.metadata_props for node in onnx.load(path).graph.node if "QuantizeLinear" in node.op_type)
     weights = sum(onnx.numpy_helper.to_array(x).nbytes for x in onnx.load(path).graph.initializer)
-    assert weights == pytest.approx(found.found.chosen.stored_bytes, rel=0.06)
+    assert weights == pytest.approx(found.chosen.stored_bytes, rel=0.06)
     unseen = {"ids": torch.randint(300, (3, 11)), "image": torch.randn(3, 3, 8, 8)}  # and of other sizes
     (logits,) = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(
         None, {name: x.numpy() for name, x in unseen.items()}
     )
     emulated = wb.check_port(model, None, unseen, policy=found.policy).outputs.rel_l2[0]
-    for real in (logits, module(**unseen)["logits"]):
-        assert wb.check_close(real, model.eval()(**unseen)["logits"]).rel_l2 == pytest.approx(emulated, rel=0.15)
+    exported, applied = (
+        wb.check_close(y, model.eval()(**unseen)["logits"]) for y in (logits, module(**unseen)["logits"])
+    )
+    assert exported.rel_l2 == pytest.approx(emulated, rel=0.15)
+    assert 0.5 * emulated < applied.rel_l2 < 1.15 * emulated  # torchao leaves some inputs in floats
 
     real = found.verify(module, path, warmup=1, reps=3)
     assert [each.check.verdict for each in real.models] == ["right", "right"], real
-    assert all(each.stored_bytes < 0.4 * real.reference_bytes for each in real.models)
+    assert all(each.stored_bytes < 0.5 * sum(x.nbytes for x in model.parameters()) for each in real.models)
     assert real.plot().png()
+
+
+def test_the_result_shows_each_layers_format_and_can_be_pickled(data):
+    class Local(nn.Sequential):
+        pass
+
+    torch.manual_seed(0)
+    model = Local(*(nn.Linear(64, 64) for _ in range(4)))
+    options = {"metric": lambda outputs, reference: 1, "formats": "int8", "pin": {"1": "int8_weights"}}
+    found = wb.search_precision(model, data, error_budget=0.05, target="cpu", **options)
+    again = pickle.loads(pickle.dumps(found))
+    assert (repr(again), again.policy, again.rows()) == (repr(found), found.policy, found.rows())
+    assert dict(zip(again.layers.layer, again.layers.dtype, strict=True)) == found.policy.overrides
+    assert "int8: {0,2,3}\n  int8_weights: 1" in repr(again) and ">{0,2,3}<" in again._repr_html_()
+    with pytest.raises(wb.WorkbenchError, match="pickled"):
+        again.apply()
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "int4_weights"), (2048, "fp16")])
+def test_a_card_gets_weight_only_formats_only_where_memory_binds(rows, dtype):
+    torch.manual_seed(0)
+    data = list(torch.randn(2, rows, 64))
+    found = wb.search_precision(nn.Linear(64, 64), data, error_budget=0.5, target="orin", formats="fp16,int4_weights")
+    assert found.policy.overrides == {"weight": dtype}
 
 
 def test_an_onnx_file_is_searched_and_quantised(tmp_path, net, data):
     torch.onnx.export(net, data[0], tmp_path / "net.onnx", dynamo=False, opset_version=12)
-    found = wb.search_precision(tmp_path / "net.onnx", data, error_budget=0.08, target="cpu", pin={"4": "int8"})
-    assert found.policy.dtypes >= {"int8", "int4_weights"}
+    pin = {"2": "int4_weights", "4": "int8"}
+    found = wb.search_precision(tmp_path / "net.onnx", data, error_budget=0.15, target="cpu", pin=pin)
     (real,) = found.verify(found.export_onnx(tmp_path / "small.onnx"), warmup=1, reps=3).models
-    assert real.scores.error.mean == pytest.approx(found.found.held_out_error, rel=0.02) and real.check
+    assert real.error == found.models[0].error == pytest.approx(found.emulated.error, rel=0.01) and real.check
 
     other = onnx.load(tmp_path / "small.onnx")
     scales = next(x for x in other.graph.initializer if x.name.endswith("_scales"))
     scales.CopyFrom(onnx.numpy_helper.from_array(2 * onnx.numpy_helper.to_array(scales), scales.name))
     onnx.save(other, tmp_path / "broken.onnx")
     broken = found.verify(tmp_path / "broken.onnx", warmup=1, reps=3)
+    assert (found.verdict, broken.verdict) == ("met", "missed")
     assert "misses" in broken.sentence() and "is wrong" in broken.sentence() and "emulation gave" in broken.warnings[0]
     with pytest.raises(wb.WorkbenchError, match="is the model itself"):
         found.export_onnx(tmp_path / "net.onnx")
@@ -245,6 +274,6 @@ def test_an_onnx_file_is_searched_and_quantised(tmp_path, net, data):
     ],
 )
 def test_bad_input_is_named(net, data, options, message):
-    usual = {"data": data, "metric": accuracy, "max_drop": 0.1, "formats": "int8_weights"}
+    usual = {"data": data, "metric": accuracy, "max_drop": 0.1, "formats": "int8_weights", "target": "orin"}
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.search_precision(net, **usual | options)

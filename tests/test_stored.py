@@ -54,7 +54,7 @@ def test_kept_outputs():
     assert digests == [x["digest"] for x in entry["tensors"]]
 
 
-@pytest.mark.parametrize("name", ["policy.yaml", "input_limits.yaml", "params/policy.yaml"])
+@pytest.mark.parametrize("name", ["policy.yaml", "input_limits.yaml", "input_divisors.yaml", "params/policy.yaml"])
 def test_a_policy(name):
     assert holds(yaml.safe_load(wb.load_policy(STORED / name).to_yaml()), raw(name))
 

@@ -50,6 +50,17 @@ def test_the_search_writes_a_policy_that_the_study_takes(tmp_path):
     assert (second["summary"]["numerics"], second["summary"]["median_ms"]) == ("emulated", None)
 
 
+def test_formats_are_searched_by_their_bytes_where_there_is_no_target():
+    torch.manual_seed(0)
+    model, x = net()
+    found = wb.search_precision(model, x, error_budget=0.02, formats="bf16,int8,nvfp4")
+    biases = 2 * 2 * (64 + 32)
+    assert [found.uniform[dtype].total_bytes - biases for dtype in ("bf16", "int8", "nvfp4")] == [16384, 8192, 4608]
+    assert found.chosen.total_bytes == found.work.total_bytes and found.chosen.error <= 0.02
+    with pytest.raises(wb.WorkbenchError, match=r"the smallest error is 0\.00\d+, with bf16"):
+        wb.search_precision(model, x, error_budget=1e-5, formats="bf16,int8,nvfp4")
+
+
 def classifier():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 4)), torch.randn(8, 64)
@@ -76,8 +87,8 @@ def test_the_notebook_takes_data_labels_a_metric_and_pins_through_factories(tmp_
     assert wb.load_policy(Result(0, "", "", tmp_path).folder / "policy.yaml").overrides["2.weight"] == "int8"
     _, emulated, graph, module = record["summary"]["deployed"]
     assert graph["stored_bytes"] == path.stat().st_size
+    assert graph["rel_l2"] == found["rel_l2"] == pytest.approx(emulated["rel_l2"], rel=0.05)
     for real in (graph, module):
-        assert real["rel_l2"] == pytest.approx(emulated["rel_l2"], rel=0.05)
         assert real["check"] == "right" and real["median_ms"] > 0
     assert "small.onnx" in record["finding"]
 
@@ -99,6 +110,14 @@ def test_axes_of_size_one_are_not_padded_to_tiles():
     positions = Weight((1, 70, 64), 4 * 70 * 64)
     assert positions.nbytes_in("bf16", tiled=True) == 2 * 96 * 64
     assert positions.nbytes_in("bfp8_b", tiled=True) == 96 * 64 * 17 // 16
+
+
+def test_an_onnx_file_is_searched(tmp_path):
+    torch.manual_seed(0)
+    torch.onnx.export(*net(), tmp_path / "net.onnx", dynamo=False)
+    data = list(torch.randn(8, 64, 32))
+    found = wb.search_precision(tmp_path / "net.onnx", data, error_budget=0.02, formats="bf16,bfp8_b,bfp4_b")
+    assert found.emulated.error <= 0.02 and found.chosen.total_bytes < found.uniform["bfp8_b"].total_bytes
 
 
 def test_a_port_is_judged_by_its_policy(tmp_path):

@@ -8,8 +8,8 @@ from .analysis.predict import predict as predict
 from .analysis.profile import Profile as Profile
 from .analysis.profile import profile as profile
 from .analysis.profile import read_profile as read_profile
-from .analysis.search_precision import PrecisionSearch as PrecisionSearch
 from .analysis.search_precision import search_precision as search_precision
+from .analysis.search_result import PrecisionSearch as PrecisionSearch
 from .backends.counting import count as count
 from .core import formats as formats
 from .core import roofline as roofline

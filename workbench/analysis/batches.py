@@ -34,7 +34,7 @@ class Batch:
 class Split:
     search: list[Batch]
     held_out: list[Batch]
-    source: str  # of the held-out part
+    source: str = ""  # of the held-out part, if that is not every second batch
     made_up: bool = False
     notes: list[RunWarning] = dataclasses.field(default_factory=list)
 
@@ -80,7 +80,7 @@ class Data:
         if repeats := len(batches) - len(distinct):
             notes.append(RunWarning("parameter", f"{repeats} of {len(batches)} batches repeat others, and count once"))
         if len(distinct) > 1:
-            return Split(distinct[::2], distinct[1::2], "every second batch of the data", notes=notes)
+            return Split(distinct[::2], distinct[1::2], notes=notes)
         return dataclasses.replace(_from_one(distinct[0]), notes=notes)
 
     def _read(self, place: Place) -> list[Batch]:

@@ -14,6 +14,7 @@ FEWEST_BATCHES = 3  # for a verdict
 MARGIN = 3  # standard errors that a tuned policy must leave, since the search favours those that were lucky
 LEAST_MARGIN = 0.02  # of the mean
 BLIND_MARGIN = 0.1  # and where one batch shows no spread
+EXACT = 1e-5  # an error that float32 itself explains
 
 
 class Estimate(NamedTuple):
@@ -78,7 +79,7 @@ class Scores:
             return None
         drop = self.of("drop")
         unchanged = sum(row["drop"] == 0 for row in self.batches)
-        if drop.high is None or 2 * unchanged < len(self.batches) or not self.error.mean:
+        if drop.high is None or 2 * unchanged < len(self.batches) or self.error.mean < EXACT:
             return drop
         # Few flipped answers show too little spread. By the rule of three, n examples cannot rule out 3 in n more.
         unseen = 3 / self.examples * max(abs(self.of("reference").mean), 1)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from workbench.analysis import padding
 from workbench.analysis.batches import Batch
@@ -40,6 +40,14 @@ class Expected:
         self.score = self._metric(self.raw) if metric else 0.0
         if not math.isfinite(self.score):
             raise WorkbenchError(f"the metric is {self.score} for the reference itself, on batch {batch.number}")
+
+    def giving(self, raw: Any, outputs: Arrays) -> Self:
+        """Return the same batch, with another version's outputs as those to expect."""
+        other = copy.copy(self)
+        other.raw = raw
+        other.outputs = outputs
+        other.score = other._metric(raw) if self.metric else 0.0
+        return other
 
     def _metric(self, outputs: Any) -> float:
         """Call the metric on copies, which it may write to."""

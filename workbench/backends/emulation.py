@@ -16,6 +16,7 @@ Formats = Mapping[str, str]  # a weight's name: its format. A weight that is not
 # Two stand-ins for what a correct port may do. They set limits, and are no formats that a user can ask for.
 REORDERED = "float32, summed in another order"
 COARSE_INT8 = "int8, with one scale for a tensor"
+GROUPED_INT8 = "int8, with a scale for each group"  # of the input of a matrix in `Int8Products`
 
 NOTABLE_SHARE = 0.05  # of the bytes that are read
 SIGNIFICANT_BITS = {REORDERED: 20, "tf32": 11, "fp16": 11, "bf16": 8, "fp8_e4m3": 4, "nvfp4": 2, "mxfp4": 2}
@@ -67,6 +68,13 @@ def activations_of(dtype: str) -> str:
     return "float32" if dtype == "tf32" else "bf16"
 
 
+def input_format(dtype: str | None) -> str | None:
+    """Return the format in which a matrix in `dtype` takes its input. None if that is the activations'."""
+    if isinstance(dtype, formats.Int8Products):
+        return GROUPED_INT8
+    return dtype if dtype in BOTH_OPERANDS else None
+
+
 def stand_in(dtype: str) -> str:
     """The format whose error a correct port, quantised to `dtype` by another tool, is expected to have."""
     return {"int8": COARSE_INT8, "int4": "bfp4_b"}.get(dtype, dtype)
@@ -93,7 +101,9 @@ def rounded(x: np.ndarray, dtype: str, least_fill: float = 1e8) -> np.ndarray:
     fills = ~(np.abs(x) < least_fill)
     values = np.where(fills, np.float32(0), x)
     if isinstance(dtype, formats.Calibrated):
-        values = np.rint(values / dtype.step).clip(-formats.INT8_MAX - 1, formats.INT8_MAX) * dtype.step
+        values = dtype.round_input(values)
+    elif dtype == GROUPED_INT8:
+        values = formats.round_groups_to_int8(values)
     elif dtype == REORDERED:
         fraction, exponent = np.frexp(values)
         steps = np.float32(2 ** SIGNIFICANT_BITS[REORDERED])
@@ -107,11 +117,14 @@ def rounded(x: np.ndarray, dtype: str, least_fill: float = 1e8) -> np.ndarray:
 
 
 def rounded_weight(x: np.ndarray, weight: Weight, dtype: str) -> np.ndarray:
-    matrix = x.reshape(weight.matrix)
-    dtype = str(dtype)  # a calibrated scale is for the input alone
-    if weight.is_transposed_in(dtype):
-        return rounded(matrix.T, dtype, np.inf).T.reshape(x.shape)
-    return rounded(matrix, dtype, np.inf).reshape(x.shape)
+    is_transposed = weight.is_transposed_in(dtype)
+    matrix = x.reshape(weight.matrix).T if is_transposed else x.reshape(weight.matrix)
+    if isinstance(dtype, formats.Calibrated):  # its scale is for the input alone
+        divisors = dtype.channel_divisors(matrix.shape[1])
+        matrix = rounded(matrix * divisors, "int8", np.inf) / divisors
+    else:
+        matrix = rounded(matrix, dtype, np.inf)
+    return (matrix.T if is_transposed else matrix).reshape(x.shape)
 
 
 def renamed(work: Work, own_name: Callable[[str], str]) -> Work:

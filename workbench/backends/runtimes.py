@@ -1,30 +1,74 @@
 """Which formats a runtime can run a matrix in. A search proposes no other."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, Self
+
+import numpy as np
 
 from workbench.backends import frameworks
 from workbench.backends.emulation import ALONG_OUTPUTS, Weight
 from workbench.core import formats, wording
 from workbench.core.errors import WorkbenchError, require
+from workbench.core.roofline import Card
 
 FLOATS = ("bf16", "fp16", "float32")  # that activations can have, with the preferred first
 INTEGERS = ("int8", *formats.WEIGHT_ONLY)  # that both onnxruntime and torchao quantise to
+EXPORTED = (*FLOATS, *INTEGERS)  # that a graph can hold
 SHIPPED = ("float32", "fp16", *INTEGERS)  # onnxruntime has no kernels for bf16
+ON_CPU = ("float32", *INTEGERS)  # those that have a fast kernel there
+LEAST_GAIN = 1.5  # times finer that an input's scale must get, to be worth a pass that divides its outliers
+
+Runtime = Literal["cpu", "tensorrt", "ttnn"]  # the first two are onnxruntime's providers
 
 
 @dataclasses.dataclass(frozen=True)
 class Use:
-    """How a model uses a matrix."""
+    """How a model uses a matrix, and what went into it on the calibration data."""
 
-    kind: str = "other"  # or linear, convolution or table
-    input_limit: float = 0  # the largest size of its input in the calibration data; 0 if that was not seen
+    kind: str = "other"  # or linear, convolution or table; a table may be a decoder's head too
+    low: Any = 0.0  # for each input channel; a convolution has one value for all
+    high: Any = 0.0
     input_rank: int = 0
 
+    def seeing(self, x: np.ndarray) -> Self:
+        """Return the same use, after one more input."""
+        rows = x.reshape(-1, 1 if self.kind == "convolution" else x.shape[-1])
+        low = np.minimum(self.low, rows.min(axis=0, initial=0))
+        high = np.maximum(self.high, rows.max(axis=0, initial=0))
+        return dataclasses.replace(self, low=low, high=high, input_rank=x.ndim)
 
-def is_for_ttnn(choices: Sequence[str]) -> bool:
-    return any(dtype in ALONG_OUTPUTS for dtype in choices)
+    @functools.cached_property
+    def has_range(self) -> bool:
+        return bool(0 < np.max(self.high - self.low) < np.inf)
+
+    def calibrated(self, symmetric: bool) -> formats.Calibrated:
+        """Fit a scale to the input. As in SmoothQuant, a channel far above the rest shares that with its weights."""
+        sizes = np.maximum(self.high, -self.low)
+        excess = np.maximum(sizes / np.median(sizes[sizes > 0]), 1)
+        divisors = 2 ** np.rint(np.log2(np.sqrt(excess))).astype(int)
+        channels = {int(n): np.flatnonzero(divisors == n).tolist() for n in np.unique(divisors) if n > 1}
+        plain = formats.Calibrated(_limit(self.low, self.high, symmetric))
+        divided = formats.Calibrated(_limit(self.low / divisors, self.high / divisors, symmetric), channels)
+        return divided if LEAST_GAIN * divided.step < plain.step else plain
+
+
+def _limit(low: np.ndarray, high: np.ndarray, symmetric: bool) -> formats.Limit:
+    ends = (float(low.min()), float(high.max()))
+    return max(-ends[0], ends[1]) if symmetric else ends
+
+
+def runtime_of(kind: str | None, choices: Sequence[str]) -> Runtime:
+    """Name the runtime for a kind of device. With no device, the formats tell."""
+    if kind == "tt" or any(dtype in ALONG_OUTPUTS for dtype in choices):
+        return "ttnn"
+    return "cpu" if kind == "cpu" or (kind is None and set(choices) <= set(ON_CPU)) else "tensorrt"
+
+
+def formats_of(card: Card) -> list[str]:
+    """List the formats that a card can keep weights in."""
+    return [dtype for dtype in card.ceilings().tflops if dtype != "tf32"]
 
 
 def on_ttnn(choices: Sequence[str], weight: Weight) -> list[str]:
@@ -41,7 +85,7 @@ def can_run(dtype: str, weight: Weight, use: Use, activations: str) -> bool:
     if dtype in FLOATS:  # any other is converted before the product, and so streams no fewer bytes
         return dtype == activations
     if dtype == "int8":
-        return use.kind in ("linear", "convolution") and use.input_limit > 0
+        return use.kind != "other" and use.has_range
     if dtype in formats.WEIGHT_ONLY:
         inputs = weight.matrix[weight.outputs_first]
         return use.kind in ("linear", "table") and inputs % formats.GROUP == 0

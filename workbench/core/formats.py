@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Self
@@ -21,6 +21,8 @@ GROUP = 64  # neighbours that share a float32 scale and a zero point, in a weigh
 FP8_MAX = 448.0
 FP4_MAX = 6.0
 INT8_MAX = 127
+UINT8_MAX = 255
+UINT8_MIDDLE = 128
 
 # name: (bits a value, bytes shared by a block)
 STORAGE = {
@@ -37,7 +39,7 @@ STORAGE = {
     "int8_weights": (8, 5),
     "int4_weights": (4, 5),
 }
-WEIGHT_ONLY = ("int8_weights", "int4_weights")  # they are widened for the product, and its input is left as it is
+WEIGHT_ONLY = ("int8_weights", "int4_weights")  # the product's input stays a float, but for `Int8Products`
 OTHER_BLOCKS = {"mxfp4": MX_BLOCK} | dict.fromkeys(WEIGHT_ONLY, GROUP)
 ALIASES = {
     "fp32": "float32",
@@ -50,22 +52,53 @@ ALIASES = {
 }
 
 
+Limit = float | tuple[float, float]  # a size, for both signs; or the lowest and the highest value
+
+
 class Calibrated(str):
-    """The format int8, for a matrix whose input has one fixed scale. Inputs beyond ±`limit` saturate."""
+    """The format int8, for a matrix whose input has one fixed scale. Inputs beyond `limit` saturate.
 
-    limit: float
+    `divisors` lists, for each number, the input channels that are first divided by it. Their weights are multiplied.
+    """
 
-    def __new__(cls, limit: float) -> Self:
+    limit: Limit
+    divisors: Mapping[int, Sequence[int]]
+
+    def __new__(cls, limit: Limit, divisors: Mapping[int, Sequence[int]] | None = None) -> Self:
         dtype = super().__new__(cls, "int8")
         dtype.limit = limit
+        dtype.divisors = divisors or {}
         return dtype
 
-    def __reduce__(self) -> tuple[type, tuple[float]]:
-        return Calibrated, (self.limit,)
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Calibrated, (self.limit, self.divisors)
 
     @property
     def step(self) -> float:
+        if isinstance(self.limit, tuple):
+            return (self.limit[1] - self.limit[0]) / UINT8_MAX
         return self.limit / INT8_MAX
+
+    @property
+    def zero_point(self) -> int:
+        """The unsigned byte that stands for zero."""
+        return round(-self.limit[0] / self.step) if isinstance(self.limit, tuple) else UINT8_MIDDLE
+
+    def channel_divisors(self, channels: int) -> np.ndarray:
+        values = np.ones(channels, np.float32)
+        for divisor, own in self.divisors.items():
+            if max(own, default=0) >= channels:
+                raise WorkbenchError(f"input_divisors names channel {max(own)} of a matrix with {channels} inputs")
+            values[list(own)] = divisor
+        return values
+
+    def round_input(self, x: np.ndarray) -> np.ndarray:
+        steps = self.step * self.channel_divisors(x.shape[-1])
+        return np.rint(x / steps).clip(-self.zero_point, UINT8_MAX - self.zero_point) * steps
+
+
+class Int8Products(str):
+    """A weight-only format as a CPU's fast kernel runs it: each group of the input is rounded to int8 too."""
 
 
 def canonical(dtype: str) -> str:
@@ -137,6 +170,11 @@ def round_scaled(array: ArrayLike, dtype: str) -> np.ndarray:
     rounded = round_to(values / scale, dtype)
     rounded *= scale
     return rounded
+
+
+def round_groups_to_int8(x: np.ndarray) -> np.ndarray:
+    """Round to int8, with a scale for each `GROUP` of neighbours on the last axis."""
+    return _by_block(_int8, x.reshape(-1, x.shape[-1]), GROUP).reshape(x.shape)
 
 
 def _cast(x: np.ndarray, dtype: type) -> np.ndarray:

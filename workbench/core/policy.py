@@ -11,11 +11,23 @@ import yaml
 
 from workbench.core import tolerances
 from workbench.core.errors import WorkbenchError, require
-from workbench.core.formats import Calibrated
+from workbench.core.formats import WEIGHT_ONLY, Calibrated, Int8Products
 from workbench.core.host import files, settings
 from workbench.core.host.settings import Format, checked
 
 TTNN_DTYPES = {"float32": "float32", "bf16": "bfloat16", "bfp8_b": "bfloat8_b", "bfp4_b": "bfloat4_b"}
+
+
+def _around_zero(limits: tuple[float, float]) -> tuple[float, float]:
+    low, high = limits
+    if not low <= 0 <= high or low == high:
+        raise ValueError("must be a lowest and a highest value, with zero between them")
+    return limits
+
+
+Size = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+Range = Annotated[tuple[pydantic.FiniteFloat, pydantic.FiniteFloat], pydantic.AfterValidator(_around_zero)]
+Divisors = dict[pydantic.PositiveInt, list[pydantic.NonNegativeInt]]
 
 
 class Policy(settings.Strict):
@@ -25,16 +37,18 @@ class Policy(settings.Strict):
     others: Format = "bf16"
     overrides: dict[str, Format] = pydantic.Field(default_factory=dict)  # a weight's name, or a glob: its format
     # A matrix in int8: the input at which its calibrated scale saturates. Without one, each row is scaled as it comes.
-    input_limits: dict[str, Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]] = pydantic.Field(
-        default_factory=dict
-    )
+    input_limits: dict[str, Size | Range] = pydantic.Field(default_factory=dict)
+    input_divisors: dict[str, Divisors] = pydantic.Field(default_factory=dict)  # of the outliers among its channels
+    int8_products: bool = False  # a weight-only matrix's input is rounded to int8, as a CPU's fast kernel does
     # A device's relative L2 error against float32; beyond it, it is wrong.
     tolerance: pydantic.PositiveFloat = tolerances.POLICY
 
     def dtype_of(self, name: str, shape: tuple[int, ...] = ()) -> str:
         """Return the format of a weight. Only `block_matrices` needs its shape."""
         dtype = self._format_of(name, shape)
-        return Calibrated(self.input_limits[name]) if dtype == "int8" and name in self.input_limits else dtype
+        if dtype == "int8" and name in self.input_limits:
+            return Calibrated(self.input_limits[name], self.input_divisors.get(name))
+        return Int8Products(dtype) if self.int8_products and dtype in WEIGHT_ONLY else dtype
 
     def ttnn_dtype(self, name: str, shape: tuple[int, ...] = ()) -> Any:
         """Return the `dtype` that `ttnn.from_torch` takes for a weight."""
@@ -74,8 +88,16 @@ class Policy(settings.Strict):
         return Policy(name=self.name, block_matrices=dtype, others=dtype, tolerance=tolerances.of(dtype).output)
 
     def to_yaml(self) -> str:
-        left_out = {"name"} if self.input_limits else {"name", "input_limits"}
-        return yaml.safe_dump(self.model_dump(exclude=left_out, exclude_none=True), sort_keys=False, width=120)
+        unset = {name for name in ("input_limits", "input_divisors", "int8_products") if not getattr(self, name)}
+        fields = self.model_dump(exclude={"name", *unset}, exclude_none=True)
+        return yaml.dump(fields, Dumper=_Dumper, sort_keys=False, width=120)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a list of numbers on one line."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, flow_style=True)
 
 
 def matches(name: str, pattern: str) -> bool:

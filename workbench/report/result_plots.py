@@ -1,11 +1,10 @@
 """The plot that each call's result shows."""
 
 from workbench.analysis.check_port import PortCheck
-from workbench.analysis.deployment import Deployment
 from workbench.analysis.measure import Measurement
 from workbench.analysis.predict import Prediction
 from workbench.analysis.profile import Profile
-from workbench.analysis.search_precision import PrecisionSearch
+from workbench.analysis.search_result import PrecisionSearch
 from workbench.core import display
 from workbench.core.result import Result
 from workbench.report import plots, prediction_plots, profile_plots, search_plots
@@ -20,10 +19,8 @@ def draw(result: Result) -> plots.Plot | None:
             return plots.error_by_depth(result.layers)
         case Prediction():
             return prediction_plots.against_deadline(result)
-        case Deployment():
-            return search_plots.real_against_emulated(result)
         case Profile():
             return profile_plots.overview(result.ops, with_gaps=not result.timeline.captured)
         case PrecisionSearch():
-            return search_plots.bytes_against_error(result.found)
+            return search_plots.overview(result)
     return None

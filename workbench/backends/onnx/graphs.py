@@ -141,13 +141,17 @@ def emulate(model: Any, chosen: Formats, activation_format: str) -> Any:
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
 
     opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    matrices = {name: name for name in chosen if known[name].is_matrix}  # by each tensor that holds one
     nodes = []
     for i, node in enumerate(copy.deepcopy(list(graph.node))):
-        own = [chosen[name] for name in node.input[1:] if name in chosen and known[name].is_matrix]
+        if node.op_type == "Transpose" and node.input[0] in matrices:
+            matrices[node.output[0]] = matrices[node.input[0]]
+        own = [matrices[name] for name in node.input[1:] if name in matrices]
         if node.op_type in PRODUCTS and own:
-            dtype = own[0] if own[0] in emulation.BOTH_OPERANDS else activation_format
+            dtype = emulation.input_format(chosen[own[0]]) or activation_format
             if dtype != "float32":
-                nodes += _rounding(node, f"rounded {i}", dtype, opset)
+                weight = known[own[0]]
+                nodes += _rounding(node, f"rounded {i}", dtype, opset, weight.matrix[weight.outputs_first])
                 node.input[0] = f"rounded {i}"
         nodes.append(node)
     del graph.node[:]
@@ -155,19 +159,30 @@ def emulate(model: Any, chosen: Formats, activation_format: str) -> Any:
     return model
 
 
-def _rounding(product: Any, y: str, dtype: str, opset: int) -> list[Any]:
+def _rounding(product: Any, y: str, dtype: str, opset: int, channels: int) -> list[Any]:
     """Return nodes that round a product's input to `y`, from ops that every opset since 11 has."""
     x = product.input[0]
+
+    def constant(name: str, value: Any) -> Any:
+        return helper.make_node("Constant", [], [f"{y} {name}"], value=numpy_helper.from_array(np.asarray(value)))
+
     if isinstance(dtype, formats.Calibrated):
-        scale = [f"{y} step", f"{y} zero"]
         return [
-            helper.make_node(
-                "Constant", [], scale[:1], value=numpy_helper.from_array(np.array(dtype.step, np.float32))
-            ),
-            helper.make_node("Constant", [], scale[1:], value=numpy_helper.from_array(np.array(0, np.int8))),
-            helper.make_node("QuantizeLinear", [x, *scale], [f"{y} values"]),
-            helper.make_node("Cast", [f"{y} values"], [f"{y} whole"], to=TensorProto.FLOAT),
-            helper.make_node("Mul", [f"{y} whole", scale[0]], [y]),
+            constant("step", dtype.step * dtype.channel_divisors(channels if dtype.divisors else 1)),
+            constant("low", np.float32(-dtype.zero_point)),
+            constant("high", np.float32(formats.UINT8_MAX - dtype.zero_point)),
+            helper.make_node("Div", [x, f"{y} step"], [f"{y} steps"]),
+            helper.make_node("Round", [f"{y} steps"], [f"{y} whole"]),
+            helper.make_node("Clip", [f"{y} whole", f"{y} low", f"{y} high"], [f"{y} values"]),
+            helper.make_node("Mul", [f"{y} values", f"{y} step"], [y]),
+        ]
+    if dtype == emulation.GROUPED_INT8:
+        return [
+            constant("rows", [-1, channels if channels % formats.GROUP else formats.GROUP]),
+            helper.make_node("Reshape", [x, f"{y} rows"], [f"{y} groups"]),
+            *_int8_by_row(f"{y} groups", f"{y} grouped", opset),
+            helper.make_node("Shape", [x], [f"{y} shape"]),
+            helper.make_node("Reshape", [f"{y} grouped", f"{y} shape"], [y]),
         ]
     if dtype == "int8" and product.op_type in ("MatMul", "Gemm"):
         return _int8_by_row(x, y, opset)

@@ -1,8 +1,8 @@
 """Running a torch module on the user's batches, and seeing what goes into each matrix."""
 
 import copy
+import dataclasses
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -75,12 +75,11 @@ def uses(reference: TorchAdapter, batches: Iterable[Inputs]) -> dict[str, Use]:
     found: dict[str, Use] = {}
 
     def see(name: str, part: nn.Module, args: tuple[Any, ...]) -> None:
-        before = found.get(name, Use(_kind(part)))
-        if "table" in (before.kind, _kind(part)):  # a decoder's head may share it
-            found[name] = Use("table")
-        elif args and torch.is_tensor(args[0]) and args[0].numel():
-            limit = max(before.input_limit, float(args[0].abs().max()))
-            found[name] = Use(before.kind, limit if math.isfinite(limit) else 0, args[0].ndim)
+        use = found.get(name, Use(_kind(part)))
+        if _kind(part) == "table":
+            found[name] = dataclasses.replace(use, kind="table")
+        elif args and torch.is_tensor(args[0]) and not args[0].is_nested and args[0].numel():
+            found[name] = use.seeing(arrays.to_numpy(args[0]))
 
     handles = []
     for part in reference.module.modules():

@@ -33,8 +33,9 @@ def to_onnx(reference: TorchAdapter, batches: Sequence[Inputs]) -> Any:
         with _quiet():
             shapes = _free_axes((args, kwargs), batches).dynamic_shapes(module, args, kwargs)
             names = {"input_names": inputs, "output_names": outputs}
+            given = args if kwargs else (*args, {})  # or the exporter would take a last dict for the keywords
             program = torch.onnx.export(
-                module, args, kwargs=kwargs, dynamic_shapes=shapes, optimize=False, verbose=False, **names
+                module, given, kwargs=kwargs, dynamic_shapes=shapes, optimize=False, verbose=False, **names
             )
     except Exception as error:
         raise WorkbenchError(f"torch cannot export the model: {one_line(error.__cause__ or error, 300)}") from error

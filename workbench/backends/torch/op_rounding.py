@@ -160,7 +160,7 @@ class _Rounding(TorchDispatchMode):
 
     def _round_operands(self, name: str, args: list[Any], kinds: set[str | None]) -> None:
         """Put a product's activations in their format, and then in the matrix's if it multiplies in that."""
-        both = next((kind for kind in kinds if kind in emulation.BOTH_OPERANDS), None)
+        both = next(filter(None, map(emulation.input_format, kinds)), None)
         for i in OPERANDS[name]:
             kind = self._kind(args[i])
             if kind is None:

@@ -19,11 +19,14 @@ from workbench.backends.torch.ops import DTYPES
 from workbench.core import arrays, formats, wording
 from workbench.core.errors import RunWarning, WorkbenchError, one_line, require
 
-KNOWN = (*runtimes.FLOATS, *runtimes.INTEGERS, "fp8_e4m3")
+KNOWN = (*runtimes.EXPORTED, "fp8_e4m3")
 
 
 def apply(reference: TorchAdapter, chosen: Formats, activations: str, uses: Mapping[str, Use]) -> Any:
-    """Return a copy of the module or the method, which casts its float inputs to `activations` and computes in that."""
+    """Return a copy of the module or the method, which casts its float inputs to `activations` and computes in that.
+
+    On a GPU it is compiled if it has int8 products. Uncompiled, torchao's formats its input as text, and so waits.
+    """
     runtimes.require_formats(chosen, KNOWN, "torchao")
     module = reference.cast(activations, activations, reference.device).module.requires_grad_(False)
     copies.unshare(module)
@@ -33,13 +36,17 @@ def apply(reference: TorchAdapter, chosen: Formats, activations: str, uses: Mapp
         elif dtype not in runtimes.FLOATS and _has_kernel(reference.module, name, dtype, uses):
             module = _quantise(module, name, dtype, uses[name])
     cast = functools.partial(_cast_inputs, DTYPES[activations])
+    compiles = reference.device.type == "cuda" and "int8" in chosen.values()
     if frameworks.is_module(reference.fn):
         module.register_forward_pre_hook(cast, with_kwargs=True)
+        if compiles:
+            module.compile()
         return module
 
     def method(own: nn.Module, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = cast(own, args, kwargs)
-        return frameworks.bound_to(template, own)(*args, **kwargs)
+        bound = frameworks.bound_to(template, own)
+        return (torch.compile(bound) if compiles else bound)(*args, **kwargs)
 
     template = frameworks.bound_to(reference.fn, module)
     method.__name__ = frameworks.title(template).rpartition(".")[2]
@@ -54,8 +61,8 @@ def shortfalls(module: nn.Module, chosen: Formats, uses: Mapping[str, Use]) -> l
     texts = []
     if left := [name for name, dtype in quantised.items() if not _has_kernel(module, name, dtype, uses)]:
         texts.append(f"torchao has no kernel for {wording.some(left, 3)}, which stay in floats")
-    if any(uses[name].kind == "convolution" for name in quantised if name not in left):
-        texts.append("torchao quantises a convolution's weights and not its input, so it errs less than was emulated")
+    if any(_keeps_input(dtype, uses[name]) for name, dtype in quantised.items() if name not in left):
+        texts.append("torchao leaves some inputs in floats that the policy rounds, so it errs less than was emulated")
     if "int4_weights" in quantised.values():
         texts.append("torchao holds int4_weights in a byte each, so only the ONNX file is as small as the policy")
     return [RunWarning("fallback", text) for text in texts]
@@ -74,15 +81,24 @@ def _has_kernel(module: nn.Module, name: str, dtype: str, uses: Mapping[str, Use
     return kind != "other"
 
 
+def _keeps_input(dtype: str, use: Use) -> bool:
+    return use.has_range and (isinstance(dtype, formats.Int8Products) or (dtype == "int8" and use.kind != "linear"))
+
+
 def _config(ao: Any, dtype: str, use: Use, device: torch.device) -> Any:
     if dtype in formats.WEIGHT_ONLY:
         integers = torch.int8 if dtype == "int8_weights" else torch.int4
         return ao.IntxWeightOnlyConfig(integers, ao.PerGroup(formats.GROUP), ao.MappingType.ASYMMETRIC)
     keeping_settings = {"set_inductor_config": False}
     if isinstance(dtype, formats.Calibrated):
-        scale = torch.full((1,) * use.input_rank, dtype.step, device=device)
-        granularity = [ao.PerTensor(), ao.PerRow()]
-        return ao.Int8StaticActivationInt8WeightConfig(scale, granularity=granularity, **keeping_settings)
+        shape = (1,) * use.input_rank
+        return ao.Int8StaticActivationInt8WeightConfig(
+            torch.full(shape, dtype.step, device=device),
+            torch.full(shape, dtype.zero_point - formats.UINT8_MIDDLE, dtype=torch.int8, device=device),
+            granularity=[ao.PerTensor(), ao.PerRow()],
+            act_mapping_type=ao.MappingType.ASYMMETRIC if isinstance(dtype.limit, tuple) else ao.MappingType.SYMMETRIC,
+            **keeping_settings,
+        )
     return ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerTensor(), **keeping_settings)
 
 
@@ -105,14 +121,20 @@ def _quantise(module: nn.Module, name: str, dtype: str, use: Use) -> nn.Module:
     first, *tied = map(module.get_submodule, paths)
     ao = require("torchao.quantization", "quantise")
     weight = module.get_parameter(name)
-    if use.kind == "convolution":  # no config gives a whole filter one scale
+    if dtype == "int8" and use.kind != "linear":  # no config gives a whole filter, or a table's row, one scale
         values = ao.IntxUnpackedToInt8Tensor.from_hp(weight, (1, *weight.shape[1:]), torch.int8)
         first.weight = nn.Parameter(values, requires_grad=False)
     else:
+        has_divisors = isinstance(dtype, formats.Calibrated) and dtype.divisors
+        if has_divisors:
+            divisors = torch.from_numpy(dtype.channel_divisors(weight.shape[1])).to(weight)  # type: ignore[attr-defined]
+            first.weight = nn.Parameter(weight * divisors, requires_grad=False)
         try:
             ao.quantize_(first, _config(ao, dtype, use, weight.device), lambda part, _: part is first)
         except AssertionError as error:  # as for fp8, on a device that lacks it
             raise WorkbenchError(f"torchao cannot put {name} in {dtype}: {one_line(str(error))}") from None
+        if has_divisors:
+            first.weight.act_pre_scale = 1 / divisors
     for part in tied:
         part.weight = first.weight
     return module

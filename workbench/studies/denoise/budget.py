@@ -6,7 +6,9 @@ import math
 
 import numpy as np
 
-from workbench.analysis import knapsack, search_precision
+from workbench.analysis.budget import Scores
+from workbench.analysis.searchable import Assignment, Searchable
+from workbench.backends import runtimes
 from workbench.core.check import check_close
 from workbench.core.errors import WorkbenchError
 from workbench.core.host import hardware
@@ -17,10 +19,14 @@ from workbench.studies.denoise.builtin import BuiltinPort
 from workbench.studies.denoise.job import Job
 
 MANY_WEIGHTS = 10**8  # from here, a whole pass for each matrix would take minutes
+SEARCH_INPUTS = (0, 1)  # each number draws other inputs
+HELD_OUT_INPUTS = (2, 3, 4, 5)
 
 
-class Emulator:
+class Emulator(Searchable):
     """The matrices that the denoise streams are chosen for. Vectors, and the context's weights, stay in `others`."""
+
+    source = "drawn with other noise"
 
     def __init__(self, job: Job) -> None:
         if job.params.port:
@@ -28,27 +34,22 @@ class Emulator:
         values = sum(math.prod(recipe.shape) for recipe in job.weights.recipes.values())
         hardware.require_memory(9 * values, f"the search on {job.title}")
         self.job = job
-        self.formats = job.params.formats or knapsack.formats_of(job.target)
+        self.formats = job.params.formats or runtimes.formats_of(job.target)
         self.others = "float32" if self.formats == ["float32"] else "bf16"
         self.is_large = values >= MANY_WEIGHTS
         self.reference = functools.cache(lambda inputs: steps.float32_actions(self._on(inputs)))
         self.growth = functools.cache(self._growth)
 
-    def policy(self, assignment: knapsack.Assignment) -> Policy:
-        description = f"found for {self.job.title} on {self.job.target.name}"
-        return search_precision.policy_of(self, assignment, self.job.params.error_budget or 0, description)
+    def offered(self) -> dict[str, list[str]]:
+        return {cost.name: self.formats for cost in self.work({}).costs if cost.op == "linear"}
 
-    def work(self, assignment: knapsack.Assignment) -> Work:
+    def work(self, assignment: Assignment) -> Work:
         return steps.count(BuiltinPort(dataclasses.replace(self.job, policy=self.policy(assignment))))
 
-    def matrices(self) -> list[str]:
-        return [cost.name for cost in self.work({}).costs if cost.op == "linear"]
-
-    def source_of(self, inputs: int) -> str:
-        return "drawn with other noise"
-
-    def error(self, assignment: knapsack.Assignment, inputs: int) -> float:
-        return self._errors(self.policy(assignment), inputs)[-1]
+    def emulate(self, assignment: Assignment, held_out: bool = False) -> Scores:
+        policy = self.policy(assignment)
+        numbers = HELD_OUT_INPUTS if held_out else SEARCH_INPUTS
+        return Scores([{"batch": i, "examples": 1, "rel_l2": self._errors(policy, i)[-1]} for i in numbers])
 
     def error_alone(self, layer: str, dtype: str) -> float:
         """Of a large model it is an estimate, from the first step."""

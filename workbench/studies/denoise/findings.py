@@ -1,9 +1,9 @@
 """The result in words, and the record's summary."""
 
+import dataclasses
 from collections.abc import Sequence
 
-from workbench.analysis.knapsack import Found
-from workbench.analysis.search_precision import PrecisionSearch
+from workbench.analysis.search_result import PrecisionSearch
 from workbench.core import wording
 from workbench.core.check import Check
 from workbench.core.record import Record, Row
@@ -48,7 +48,7 @@ def summary(
     policies: Sequence[Row] = (),
     view: object = None,
     sample_check: Check | None = None,
-    found: Found | None = None,
+    found: PrecisionSearch | None = None,
 ) -> Row:
     floor = planned.floor(job.target.ceilings())
     result = {name: row.get(name) for name in HEADLINE} | {
@@ -65,7 +65,7 @@ def summary(
     for gbs in REFERENCE_GBS:
         result[f"floor_ms_{gbs}"] = planned.total_bytes / gbs / 1e6
     if found:
-        result["search"] = found.summary()
+        result |= found.summary()
     if sample_check is not None:
         result |= {"reference_max_abs": sample_check.max_abs, "reference_matches": sample_check.passed}
     return result
@@ -76,11 +76,11 @@ def _plan(job: Job, planned: Work) -> str:
     return f"streams {wording.size(planned.total_bytes)}, for a predicted {floor.binds} floor of {wording.ms(floor.ms)}"
 
 
-def _search(job: Job, found: Found | None) -> str:
-    return found.sentence(synthetic=job.params.checkpoint is None) if found else ""
+def _search(job: Job, found: PrecisionSearch | None) -> str:
+    return dataclasses.replace(found, synthetic=job.params.checkpoint is None).sentence() if found else ""
 
 
-def plan_finding(job: Job, planned: Work, found: Found | None = None) -> str:
+def plan_finding(job: Job, planned: Work, found: PrecisionSearch | None = None) -> str:
     subject = f"{job.config.steps}-step denoise of {job.title} ({job.params.port or 'built-in implementation'})"
     text = (
         f"Dry run, nothing measured: on {job.target.name} under {job.policy.name}, the {subject} {_plan(job, planned)}."
@@ -89,7 +89,7 @@ def plan_finding(job: Job, planned: Work, found: Found | None = None) -> str:
 
 
 def run_finding(
-    record: Record, job: Job, planned: Work, sample_check: Check | None = None, found: Found | None = None
+    record: Record, job: Job, planned: Work, sample_check: Check | None = None, found: PrecisionSearch | None = None
 ) -> str:
     row = main_row(record["rows"])
     what = "context and denoise" if job.timed_stage == "single" else "denoise"
@@ -133,14 +133,13 @@ def conclude(
     sample_check: Check | None = None,
 ) -> str:
     """Return the finding. Complete the run's summary, and write its gr00t-tt-perf/1 file."""
-    searched = found.found if found else None
     port = steps.load_port(job)
     if job.params.dry_run:
         run.use_device(job.target.device())
         run.add_measurement(work=planned, ceilings=job.target.ceilings(), policy=job.policy.name)
     legacy.write(run, job, planned, steps.config_tables(port, job, strict=False), list(stages))
-    run.summary |= summary(job, planned, main_row(run.rows), policies, view, sample_check, searched)
+    run.summary |= summary(job, planned, main_row(run.rows), policies, view, sample_check, found)
     if job.params.dry_run:
         run.summary["headline"] = run.rows[0]  # the searched policy if there is one, as the finding leads with
-        return plan_finding(job, planned, searched)
-    return run_finding(run.record, job, planned, sample_check, searched)
+        return plan_finding(job, planned, found)
+    return run_finding(run.record, job, planned, sample_check, found)

@@ -108,7 +108,7 @@ class Job:
             "labels": factories.call_data(p.labels) if is_factory else value_of(p.labels),  # type: ignore[arg-type]
             "metric": p.metric and ports.load(p.metric),
             **{name: getattr(p, name) for name in ("error_budget", "max_drop", "formats", "pin")},
-            "target": self.target or "cpu",
+            "target": self.target or (p.target and "cpu"),
             "session": self.session,
             "name": self.name,
         }

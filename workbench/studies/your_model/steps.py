@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.analysis.check_port import PortCheck
-from workbench.analysis.deployment import Deployment
 from workbench.analysis.measure import SUMMARY, Measurement
 from workbench.analysis.predict import Prediction
-from workbench.analysis.search_precision import PrecisionSearch
+from workbench.analysis.search_result import PrecisionSearch
 from workbench.backends import frameworks
 from workbench.core import wording
 from workbench.core.record import FAILING, Row
@@ -37,7 +36,7 @@ def with_throughput(job: Job, cell: Row, row: Row) -> Row:
     return row
 
 
-def deploy(job: Job, model: Any, found: PrecisionSearch) -> Deployment | None:
+def deploy(job: Job, model: Any, found: PrecisionSearch) -> PrecisionSearch | None:
     """Write the ONNX file, and try it and the quantised module for real. A dry run only writes the file."""
     p = job.run.params
     assert p.export
@@ -58,7 +57,7 @@ def conclude(
     found: PrecisionSearch | None,
     check: PortCheck | None = None,
     measured: Measurement | None = None,
-    deployed: Deployment | None = None,
+    deployed: PrecisionSearch | None = None,
 ) -> str:
     """Return the finding, and complete the run's summary. A fault leads; or else the search, or else the time."""
     run = job.run
@@ -70,6 +69,8 @@ def conclude(
     searched = dataclasses.replace(found, synthetic=job.has_random_weights()).sentence() if found else ""
     if deployed:
         searched += f" {deployed.sentence()}"
+    if found and found.models and not measured:  # a dry run, in which only the search has timed anything
+        return searched
     return finding(run.rows, searched, predicted.sentence() if predicted else "", check, measured)
 
 
