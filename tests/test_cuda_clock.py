@@ -55,6 +55,9 @@ class SimulatedGpu:
     def Stream(self):
         return types.SimpleNamespace(wait_stream=lambda _: None)
 
+    def current_device(self):
+        return 0
+
     current_stream = Stream
     stream = contextlib.nullcontext
 
@@ -65,7 +68,7 @@ def test_the_device_clock_leaves_out_launches_and_events(monkeypatch, us, launch
     gpu = SimulatedGpu(launch_us)
     monkeypatch.setattr(cuda_graphs, "torch", types.SimpleNamespace(cuda=gpu))
     monkeypatch.setattr(cuda_graphs, "rehearsing", contextlib.nullcontext)
-    monkeypatch.setattr(cuda_graphs, "_own_workspace", contextlib.nullcontext)
+    monkeypatch.setattr(cuda_graphs, "_new_stream", gpu.Stream)
     monkeypatch.setattr(cuda_graphs, "time", types.SimpleNamespace(perf_counter=lambda: gpu.host / 1e6))
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)

@@ -93,6 +93,7 @@ def language_case():
     "case", [functools.partial(policy_case, Chunking), functools.partial(policy_case, Diffusing), language_case]
 )
 def test_a_shipped_method_goes_through_the_five_calls(case):
+    torch.manual_seed(0)
     method, faulty, data, place = case()
     work = wb.measure(method, data[0], **QUICK).work
     assert work.flops > 0

@@ -48,7 +48,9 @@ def test_the_frontends_that_may_be_skipped_are_the_notebooks_defaults():
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "tf32"])
-def test_either_set_of_tf32_flags_is_overruled_and_then_put_back(choose, dtype):
+def test_either_set_of_tf32_flags_is_overruled_and_then_put_back(choose, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)  # until then, cuDNN's flags are left alone
+
     def readings():
         found = [flag.fp32_precision for flag in (BACKENDS.cuda.matmul, BACKENDS.cudnn.conv, BACKENDS.mkldnn.matmul)]
         for flag in (BACKENDS.cuda.matmul, BACKENDS.cudnn):

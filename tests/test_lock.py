@@ -8,7 +8,7 @@ import pytest
 import workbench as wb
 from workbench.core.host import hardware, lock
 
-HOLD = "from workbench import lock; held = lock.acquire('cpu'); print(flush=True); input()"
+HOLD = "from workbench.core.host import lock; held = lock.acquire('cpu'); print(flush=True); input()"
 
 
 @pytest.fixture(autouse=True)

@@ -67,7 +67,7 @@ def test_a_shipped_suite_has_only_valid_parameters(path):
         assert find_notebook(study).exists()
         params = importlib.import_module(f"workbench.studies.{study}").Params
         assert values.keys() <= params.model_fields.keys()
-        params.parse(values)
+        params.parse(params.defaults() | values)
 
 
 @pytest.mark.slow

@@ -102,7 +102,7 @@ def test_the_lock_lasts_as_long_as_the_drivers_and_a_sweep_is_refused(tmp_path, 
     ],
 )
 def test_a_waiter_is_told_which_kernel_to_restart(waiter, message):
-    take = "from workbench import lock; held = lock.acquire('tt-0')"
+    take = "from workbench.core.host import lock; held = lock.acquire('tt-0')"
     code = (
         f"{take}; print(flush=True); input(); import subprocess, sys; subprocess.run([sys.executable, '-c', {take!r}])"
     )

@@ -165,7 +165,7 @@ class PortCheck(Result):
             text = f"Of {wording.plural(len(compared), 'layer')}, {tolerated:,} exceed {format_}'s rounding error"
         folded = sum("moved_to" in row for row in self.layer_rows)
         if folded:
-            text += f"; {folded:,} more are folded into later ones"
+            text += f"; the port folds {folded:,} more into later ones"
         if left_out := len(self.layer_rows) - len(compared) - folded:
             text += f"; the port has no value for {left_out:,} more"
         return f"{text}."

@@ -257,7 +257,9 @@ class _Comparison:
         if self.look_closer and self.activations != emulation.REORDERED:
             compared = {row["tap"]: row for row in rows if row["status"] == "ok"}
             for tap, reason in self.reference.lookalikes({tap: pairs[tap].data for tap in compared}).items():
-                compared[tap] |= {"status": "wrong", "reason": reason}
+                read = {pairs[name].index for name in graphs.nearest(self.graph, tap, compared)}
+                if pairs[tap].index not in read:  # or else it is folded into that value, and its own input is unknown
+                    compared[tap] |= {"status": "wrong", "reason": reason}
         if bad := first_bad(rows):
             bad |= self._placer(pairs, rows).place(bad["tap"], self._types)
         return rows

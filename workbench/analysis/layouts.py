@@ -1,4 +1,4 @@
-"""The ways in which a port's tensor may hold a reference's: in any order of axes, padded, or as a slice of a fused one."""
+"""How a port's tensor may hold a reference's: in any order of axes, padded, or as a slice of a fused one."""
 
 import functools
 import itertools
@@ -76,7 +76,7 @@ def _reordered(held: Shape, wanted: Shape) -> Iterator[Layout]:
         yield _in_order(Layout(0, held, _strides(held)), order)
     for order in itertools.permutations(range(len(wanted))) if len(wanted) <= MOST_AXES else []:
         stored = tuple(wanted[i] for i in order)
-        yield _in_order(Layout(0, stored, _strides(stored)), np.argsort(order))
+        yield _in_order(Layout(0, stored, _strides(stored)), np.argsort(order).tolist())
 
 
 def _inside(held: Shape, wanted: Shape) -> Iterator[Layout]:
@@ -91,7 +91,7 @@ def _inside(held: Shape, wanted: Shape) -> Iterator[Layout]:
         for larger in dict.fromkeys(merged):
             for cuts in itertools.combinations_with_replacement(range(len(stored) + 1), len(larger) - 1):
                 runs = [stored[start:end] for start, end in itertools.pairwise((0, *cuts, len(stored)))]
-                yield from (_in_order(layout, np.argsort(order)) for layout in _slices(larger, runs))
+                yield from (_in_order(layout, np.argsort(order).tolist()) for layout in _slices(larger, runs))
     yield from _interleaved(held, wanted)
 
 

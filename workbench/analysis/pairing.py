@@ -111,7 +111,7 @@ class Finder:
     def partner(
         self, tap: str, x: np.ndarray, latest: int, only_named: bool, taken: Collection[int] = ()
     ) -> Pair | None:
-        """Return the value that agrees, or else the one of that name, or else a near one that is new and not `taken`."""
+        """Return the value that agrees, or else the one of that name, or else a near, later one not `taken`."""
         sample = Sample(x, self.padding(tap, x))
         limit = self.limits[tap]
         named = self._named(tap, x, sample) if tap in self.named else None

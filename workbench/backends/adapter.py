@@ -303,13 +303,3 @@ def named_outputs(tree: Any, prefix: str = "", depth: int = 0) -> Arrays:
         elif hasattr(leaf, "__dict__") and not callable(leaf) and depth < MOST_DEPTH:
             found |= named_outputs(vars(leaf), name + IN_OBJECT, depth + 1)
     return {name: x for name, x in found.items() if x.size}
-
-
-def root_taps(outputs: Arrays, like: Reference) -> Arrays:
-    """Return a port's outputs as the taps of the whole model, where it has as many as the reference."""
-    origins = like.tapped[1]
-    names = [tap for tap, origin in origins.items() if origin.is_output]
-    by_path = {output_name(origins[tap].path): tap for tap in names}
-    if outputs.keys() <= by_path.keys():
-        return {by_path[name]: x for name, x in outputs.items()}
-    return dict(zip(names, outputs.values(), strict=True)) if len(names) == len(outputs) else {}

@@ -53,7 +53,7 @@ class _Ops(TorchDispatchMode):
             if not isinstance(y, torch.Tensor):
                 return y
             if owners and None not in owners:
-                self.weights[watch.address(y)] = owners[0]
+                self.weights[watch.address(y)] = str(owners[0])
                 self.weights.pop(0, None)
                 return y
             self.weights.pop(watch.address(y), None)  # the address may have been a weight's
@@ -153,7 +153,7 @@ def recording_compiled() -> Iterator[list[Value]]:
 
             def run(*args: Any) -> Any:
                 results = compiled(*args)
-                values.extend(Value(_host_copy(x), line) for x, line in zip(results[count:], lines, strict=True))
+                values.extend(Value(_host_copy(x), line) for x, line in zip(results[count:], lines, strict=False))
                 return results[:count]
 
             return run
