@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -44,7 +45,7 @@ class SimulatedGpu:
         def replay():
             self.queue(self.launch_us, GRAPH_US + sum(kernels) + BETWEEN_US * (len(kernels) - 1))
 
-        return types.SimpleNamespace(kernels=kernels, replay=replay)
+        return mock.Mock(kernels=kernels, replay=replay)
 
     @contextlib.contextmanager
     def graph(self, graph, stream):
@@ -67,7 +68,7 @@ class SimulatedGpu:
 def test_the_device_clock_leaves_out_launches_and_events(monkeypatch, us, launch_us):
     gpu = SimulatedGpu(launch_us)
     monkeypatch.setattr(cuda_graphs, "torch", types.SimpleNamespace(cuda=gpu))
-    monkeypatch.setattr(cuda_graphs, "rehearsing", contextlib.nullcontext)
+    monkeypatch.setattr(cuda_graphs, "rehearsing", lambda: contextlib.nullcontext(mock.Mock()))
     monkeypatch.setattr(cuda_graphs, "_new_stream", gpu.Stream)
     monkeypatch.setattr(cuda_graphs, "time", types.SimpleNamespace(perf_counter=lambda: gpu.host / 1e6))
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)

@@ -108,6 +108,10 @@ class FunctionAdapter(Stateful):
         other.work = self.work
         return other
 
+    @property
+    def replays_eagerly(self) -> bool:
+        return self.session.framework == "torch" and self.session.device.kind == "cpu"
+
     def count(self, tiled: bool = False) -> Work:
         return self.work.in_tf32() if self.dtype == "tf32" else self.work
 

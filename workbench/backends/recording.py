@@ -1,9 +1,11 @@
 """The values that a port makes in one run. Listing them is a back end's one duty in a check."""
 
 import dataclasses
+import itertools
 import linecache
 import sys
 import types
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -28,13 +30,27 @@ def package_of(frame: types.FrameType) -> str:
 
 def running_line() -> str:
     """Return the innermost line of the model's own code that is running, if there is one."""
+    return next(_running_lines(), "")
+
+
+def running_place() -> str:
+    return place_of(_running_lines())
+
+
+def place_of(lines: Iterable[str]) -> str:
+    """Give the innermost line with its caller's, since a helper such as `linear` serves every layer."""
+    inner, *callers = [*itertools.islice(lines, 2)] or [""]
+    return f"{inner} (from {callers[0]})" if callers else inner
+
+
+def _running_lines() -> Iterator[str]:
     frame: types.FrameType | None = sys._getframe(1)
     while frame and package_of(frame) == "workbench":
         frame = frame.f_back
     while frame and frame.f_globals.get("__name__") not in CALLERS:
         if frame.f_code.co_filename.startswith("<eval_with_key>"):  # the code of an fx graph has a line for each node
-            return linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition(" = ")[0].strip()
+            yield linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition(" = ")[0].strip()
+            return
         if package_of(frame) not in LIBRARIES:
-            return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+            yield f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
         frame = frame.f_back
-    return ""

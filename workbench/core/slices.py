@@ -19,6 +19,7 @@ RESOLUTION = 12  # a slice's scale is at least its size over this, so that its o
 GAIN = 0.4  # an error that is this share of the signal, and follows it, is a wrong sign, a wrong unit or a loss
 CHANCE = 1e-3  # that noise follows the signal so closely in any slice
 NEGATED = 0.01
+ROW = "row {}"
 
 
 @dataclasses.dataclass
@@ -99,20 +100,28 @@ def _views(reference: np.ndarray, error: np.ndarray) -> Iterator[_Slices]:
         name = "channel {}" if axis == axes[-1] else f"index {{}} of axis {axis}"
         shapes[int(np.prod(reference.shape[:axis])), reference.shape[axis]] = name
         if axis == axes[-1] and len(axes) > 1:
-            shapes[1, reference.size // reference.shape[axis]] = "row {}"
+            shapes[1, reference.size // reference.shape[axis]] = ROW
     if len(axes) == 2:
-        shapes[1, reference.shape[axes[0]]] = "row {}"
+        shapes[1, reference.shape[axes[0]]] = ROW
     for (before, count), name in (shapes | {(1, 1): "the whole"}).items():
         yield _Slices(name, reference.reshape(before, count, -1), error.reshape(before, count, -1))
+
+
+def _rounding(part: _Slices, error: np.ndarray) -> np.ndarray:
+    """Return an emulation's error in each slice. A row may be exact by luck, so it has that of the slices around it."""
+    squares = np.square(error, dtype=np.float64).squeeze()
+    own = squares.reshape(part.error.shape).mean((0, 2))
+    if part.name == ROW and squares.ndim > 2:
+        axes = set(range(squares.ndim))
+        around = [squares.mean(tuple(axes - {axis}), keepdims=True) for axis in range(squares.ndim - 1)]
+        own = np.maximum(own, functools.reduce(np.minimum, around).ravel())
+    return np.sqrt(own)
 
 
 def fault(actual: np.ndarray, reference: np.ndarray, tolerance: float, emulated: np.ndarray | None = None) -> str:
     """Describe a slice whose error is too large and is no noise. `emulated` shows what rounding does."""
     for part in _views(reference, actual - reference):
-        expected = np.zeros(part.count)
-        if emulated is not None:
-            rounding = (emulated - reference).reshape(part.error.shape)
-            expected = np.sqrt(part._mean_of(rounding, rounding))
+        expected = np.zeros(part.count) if emulated is None else _rounding(part, emulated - reference)
         follows = part.follows(tolerance) & (part.miss > tolerances.EMULATION_FACTOR * expected)
         if (wrong := np.flatnonzero(part.too_large(tolerance, expected) | follows)).size:
             i = wrong[np.argmax(part.miss[wrong] / np.maximum(part.scale[wrong], 1e-300))]

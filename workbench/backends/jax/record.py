@@ -1,7 +1,7 @@
 """Run a JAX function equation by equation, through `jit`, `scan` and loops, to record its values or replace them."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from jax import ad_checkpoint
 from jax.extend import core
 
 from workbench.backends.adapter import Origin, Visit
-from workbench.backends.recording import Value
+from workbench.backends.recording import Value, place_of
 from workbench.core import arrays
 
 LARGE = 1 << 12  # values, from which a constant is taken for a weight
@@ -84,13 +84,15 @@ def _is_activation(y: Traced) -> bool:
     return y.sources is not None and jax.numpy.issubdtype(y.array.dtype, np.floating) and y.array.size > 1
 
 
-def _line_of(equation: Any) -> str:
+def _lines_of(equation: Any) -> Iterator[str]:
+    """Give the lines of the model's own code that made an equation, from the innermost on."""
     for frame in equation.source_info.traceback.frames if equation.source_info.traceback else ():
         parts = Path(frame.file_name).parts
+        if Path(frame.file_name).is_relative_to(Path(__file__).parents[1]):
+            return
         is_library = "site-packages" in parts and parts[parts.index("site-packages") + 1] in LIBRARIES
         if not is_library and not frame.file_name.endswith(("contextlib.py", "functools.py")):
-            return f"{parts[-1]}:{frame.line_num}"
-    return equation.primitive.name
+            yield f"{parts[-1]}:{frame.line_num}"
 
 
 def _host_copy(x: Any) -> np.ndarray:
@@ -104,7 +106,7 @@ def record(call: Callable[..., Any], inputs: Any, numbered: Callable[[str], str]
 
     def see(equation: Any, y: Traced) -> Traced:
         if id(y.array) not in latest:
-            values.append(Value(_host_copy(y.array), _line_of(equation)))
+            values.append(Value(_host_copy(y.array), place_of(_lines_of(equation)) or equation.primitive.name))
             latest[id(y.array)] = (y.array, values[-1])
         if equation.primitive.name == "name":
             latest[id(y.array)][1].taps.append(numbered(equation.params["name"]))
@@ -121,7 +123,7 @@ def walk(call: Callable[..., Any], inputs: Any, visit: Visit, graph: dict[str, l
         if only_taps != (equation.primitive.name == "name"):
             return y
         scope = str(equation.source_info.name_stack).replace("/", ".").partition(".")[2]
-        place = equation.params["name"] if only_taps else scope or _line_of(equation)
+        place = equation.params["name"] if only_taps else scope or next(_lines_of(equation), equation.primitive.name)
         calls[place] += 1
         tap = place if calls[place] == 1 else f"{place} #{calls[place]}"
         graph[tap] = list(y.sources or ())

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.backends import reach
 from workbench.backends.adapter import Graph, Origin, Visit
-from workbench.backends.recording import Value, running_line
+from workbench.backends.recording import Value, running_line, running_place
 from workbench.backends.torch import rules, taps, watch
 from workbench.backends.torch.taps import Boundaries, version_of
 from workbench.core import arrays
@@ -80,7 +80,7 @@ class Recorder(_Ops):
         in_float32 = is_plain and is_own and not reads_matrix and y.dtype == torch.float32
         # An op that writes in place has yet to raise its tensor's version.
         is_written = any(y is x for x in operands)
-        self._add(y, version_of(y) + is_written, Value(_host_copy(y), running_line(), in_float32=in_float32))
+        self._add(y, version_of(y) + is_written, Value(_host_copy(y), running_place(), in_float32=in_float32))
         return y
 
     def _add(self, x: torch.Tensor, version: int, value: Value) -> Value:

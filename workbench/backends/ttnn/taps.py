@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.backends import dumps, reach
 from workbench.backends.adapter import INPUT
-from workbench.backends.recording import Value, running_line
+from workbench.backends.recording import Value, running_place
 from workbench.backends.ttnn.library import ttnn
 from workbench.core import arrays, fidelity
 from workbench.core.work import OpCost
@@ -49,7 +49,7 @@ class Recorder:
 
     def _add(self, x: Any) -> Value:
         with mock.patch.object(self, "_is_inside", True):
-            value = Value(np.array(arrays.to_numpy(x), ndmin=1, order="C"), running_line())
+            value = Value(np.array(arrays.to_numpy(x), ndmin=1, order="C"), running_place())
         self.values.append(value)
         self._latest[id(x)] = (x, value)
         return value

@@ -1,0 +1,1 @@
+"""Networks from transformers, each with a second implementation that shares none of its names."""
