@@ -122,3 +122,18 @@ def test_structures_are_compared_member_by_member():
     assert not wb.check_close((X, None), (X, X))
     assert not wb.check_close({"a": None}, {"a": None})
     assert wb.check_close([X, NOISE], np.stack([X, NOISE]))
+
+
+@pytest.mark.parametrize("width", [8, 32, 33, 200])
+@pytest.mark.parametrize("axis", range(3))
+def test_a_small_negated_channel_fails_at_any_width_and_on_any_axis(width, axis):
+    wanted = np.random.default_rng(0).standard_normal((5, 10, width), np.float32)
+    wanted[..., -1] *= 0.01
+    found = wanted * np.float32([1] * (width - 1) + [-1])
+    assert not wb.check_close(np.moveaxis(found, -1, axis), np.moveaxis(wanted, -1, axis))
+
+
+def test_no_offset_and_no_round_value_hides_an_error():
+    signal, noise = np.random.default_rng(0).standard_normal((2, 32, 10), np.float32)
+    assert not wb.check_close(100 + noise, 100 + signal)
+    assert not wb.check_close(np.float32([[-30100, 0.5, 0.2]]), np.float32([[-3010, 0.5, 0.2]]))

@@ -325,3 +325,32 @@ def test_a_replay_may_decide_a_near_tie_otherwise(flips, passed):
 
     with wb.open_session("cpu") as session:
         assert session.capture(ranked, torch.randn(40)).check.passed == passed
+
+
+@pytest.mark.parametrize("stated", [{"tolerance": 0.01}, {"tolerance": {"output": 0.01}}, {"pcc": 0.99995}])
+def test_what_is_stated_decides_alone_in_any_spelling(stated):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)), torch.randn(32, 64)
+    port = copy.deepcopy(model)
+    port[1].approximate = "tanh"
+    assert wb.check_port(model, port, x).first_bad == "1"
+    result = wb.check_port(model, port, x, **stated)
+    assert (result.verdict, result.outputs.limit[0]) == ("right", pytest.approx(0.01, rel=0.01))
+
+
+def test_a_large_error_that_the_format_explains_is_undecided():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4))), torch.randn(32, 64)
+    verdicts = [wb.check_port(model, None, x, dtype="bfp4_b", tolerance=limit).verdict for limit in (None, 0.5, 0.05)]
+    assert verdicts == ["undecided", "right", "wrong"]
+
+
+def test_an_inner_tap_never_stands_in_for_the_output():
+    inner, output = torch.randn(2, 8, 64)
+    assert wb.check_port({"fc1": inner, "output": output}, {"fc1": inner, "logits": 0 * output}).verdict == "undecided"
+
+
+def test_tokens_give_the_first_step_that_differs():
+    tokens = torch.arange(24).reshape(2, 12)
+    result = wb.check_port(lambda x: x + 1, lambda x: x + 1 + (x % 12 >= 7), tokens, data=[])
+    assert (result.verdict, result.check.first_difference) == ("wrong", (0, 7))

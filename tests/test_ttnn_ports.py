@@ -10,6 +10,8 @@ from support import in_subprocess, needs_ttnn, simulator
 import workbench as wb
 from workbench.core.policy import Policy
 
+FAULTS = {None: None, "scale": "attn", "transposed": "attn.out", "activation": "mlp.1", "gain": "mlp.2"}
+
 
 @pytest.fixture(autouse=True)
 def ttnn_is_installed():
@@ -115,6 +117,23 @@ def test_a_lofi_transformer_block_is_right_and_its_faults_are_named_on_the_simul
             port = ports.TtBlock(model, device)
             port.mlp.act = on_the_host(ttnn, device)
             check().assert_right()
+
+    in_subprocess(use)
+
+
+@simulator
+def test_a_rewrite_in_plain_functions_is_placed_and_each_op_has_its_own_fidelity_on_the_simulator():
+    def use():
+        with own_device(mocked=False) as device:
+            import ttnn_ports as ports
+
+            model, x = ports.block()
+            found = {
+                fault: wb.check_port(model, ports.as_functions(model, device, fault), x, data=[]) for fault in FAULTS
+            }
+            print(*found.values(), sep="\n")
+            assert found[None].verdict == "right"
+            assert {fault: result.first_bad for fault, result in found.items()} == FAULTS
 
     in_subprocess(use)
 

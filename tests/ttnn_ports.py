@@ -104,6 +104,29 @@ class TtBlock(nn.Module):
 BLOCK_NAMES = {"mlp.up": "mlp.0", "mlp.down": "mlp.2"}
 
 
+def as_functions(model, device, fault=None):
+    """The block again, with no name of the model's. Its first product is at LoFi, and the others at HiFi4."""
+    w = {name: x.detach() for name, x in model.state_dict().items()}
+    w["attn.out.weight"] = w["attn.out.weight"].T if fault == "transposed" else w["attn.out.weight"]
+    w["mlp.2.weight"] = w["mlp.2.weight"] * (0.95 if fault == "gain" else 1)
+    held = [tiles(x.T.contiguous() if x.ndim > 1 else x[None], device) for x in w.values()]
+    scale = 1 / (WIDTH // HEADS) if fault == "scale" else (WIDTH // HEADS) ** -0.5
+
+    def dense(x, i, fidelity=ttnn.MathFidelity.HiFi4):
+        config = ttnn.WormholeComputeKernelConfig(math_fidelity=fidelity)
+        return ttnn.linear(x, held[i], bias=held[i + 1], compute_kernel_config=config)
+
+    def port(x):
+        fused = dense(ttnn.layer_norm(x, weight=held[0], bias=held[1], epsilon=1e-5), 2, ttnn.MathFidelity.LoFi)
+        q, k, v = ttnn.transformer.split_query_key_value_and_split_heads(fused, num_heads=HEADS)
+        mixed = ttnn.matmul(ttnn.softmax(ttnn.matmul(q, k) * scale, dim=-1), v)
+        x = x + dense(ttnn.transformer.concatenate_heads(mixed), 4)
+        hidden = dense(ttnn.layer_norm(x, weight=held[6], bias=held[7], epsilon=1e-5), 8)
+        return x + dense(ttnn.silu(hidden) if fault == "activation" else ttnn.gelu(hidden), 10)
+
+    return port
+
+
 class Cnn(nn.Module):
     def __init__(self):
         super().__init__()

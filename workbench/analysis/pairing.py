@@ -124,7 +124,12 @@ class Finder:
                 error, index, layout = min(found)
                 self.used[self.values[index].data.shape, x.shape] = layout
                 return Pair(index, self._taken(tap, index, layout, x), error, agrees=True, rival=named)
-        near = [each for each in found if each[0] <= NEAR and each[1] > latest and each[1] not in taken]
+
+        def is_free(index: int) -> bool:
+            is_fused = self.values[index].data.size >= 2 * x.size  # so that it holds other taps too
+            return index >= latest if is_fused else index > latest and index not in taken
+
+        near = [each for each in found if each[0] <= NEAR and is_free(each[1])]
         if named or not near:
             return named
         error, index, layout = min(near)

@@ -35,7 +35,7 @@ class _Ops(TorchDispatchMode):
     def __init__(self, model: object) -> None:
         super().__init__()
         held = [(path, x) for path, x in reach.walk(model) if watch.address(x)]
-        self.weights = {watch.address(x): path for path, x in held if _is_weight(x)}
+        self.weights = {watch.address(x): path for path, x in held if _is_weight(path, x)}
         self.is_paused = False
 
     def made(self, op: Any, operands: list[torch.Tensor], y: torch.Tensor) -> torch.Tensor:
@@ -63,8 +63,9 @@ class _Ops(TorchDispatchMode):
         return type(result)(map(see, result)) if type(result) in (list, tuple) else see(result)
 
 
-def _is_weight(x: Any) -> bool:
-    return isinstance(x, nn.Parameter) or x.numel() >= LARGE
+def _is_weight(path: str, x: Any) -> bool:
+    """A copy of TorchScript holds its parameters as plain tensors."""
+    return isinstance(x, nn.Parameter) or x.numel() >= LARGE or path.endswith((".weight", ".bias"))
 
 
 class Recorder(_Ops):
