@@ -17,6 +17,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from workbench.core import display, record, wording
+from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.host import files, progress
 from workbench.core.host.provenance import command
 from workbench.report import headline
@@ -36,12 +37,18 @@ highlight = functools.cache(lambda source: pygments.highlight(source, PythonLexe
 
 
 def write(folder: Path, notebook: Mapping[str, Any] | None = None) -> None:
-    """Write a run's report.html and report.md, and its notebook.ipynb if it has one."""
+    """Write a run's report.html and report.md, and its notebook.ipynb if it has one. If that fails, so has the run."""
     run = record.load(folder)
-    if notebook:
-        files.write_atomic(folder / "notebook.ipynb", json.dumps(notebook, indent=1) + "\n")
-    files.write_atomic(folder / "report.html", render(run, notebook))
-    files.write_atomic(folder / "report.md", to_markdown(run))
+    try:
+        if notebook:
+            files.write_atomic(folder / "notebook.ipynb", json.dumps(notebook, indent=1) + "\n")
+        files.write_atomic(folder / "report.md", to_markdown(run))
+        files.write_atomic(folder / "report.html", render(run, notebook))
+    except Exception as error:
+        cause = f"the report was not written: {one_line(error)}"
+        if run["status"] in ("ok", "running"):
+            record.save(folder, run | {"status": "failed", "error": cause})
+        raise WorkbenchError(cause) from error
 
 
 def to_markdown(run: record.Record) -> str:

@@ -32,14 +32,22 @@ def read(path: Path) -> Record:
     return run
 
 
-def read_all(root: Path, on_damage: Callable[[str], object]) -> list[tuple[Path, Record]]:
+def own_file(folder: Path, name: str) -> Path:
+    """Return a file of a run's folder, and refuse a link that leads out of it."""
+    path = folder / name
+    if not Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
+        raise WorkbenchError(f"{path} is a link to a file outside its run's folder")
+    return path
+
+
+def read_all(root: Path, on_damage: Callable[[str], object], follow_links: bool = True) -> list[tuple[Path, Record]]:
     """Each run's folder and record, oldest first. A damaged one is named and skipped."""
     if not root.is_dir():
         raise WorkbenchError(f"{root} is not a folder of runs")
     runs = []
     for folder in folders(root):
         try:
-            run = read(folder)
+            run = read(folder if follow_links else own_file(folder, "record.json"))
         except WorkbenchError as error:
             on_damage(f"skipped: {error}")
             continue

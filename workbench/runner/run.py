@@ -52,6 +52,7 @@ class Run(Generic[P]):
         self._labels: set[str] = set()
         self._writer = record.Writer(self.folder)
         unset = Params.model_fields.keys() - params.model_fields_set
+        settings = params.model_dump(mode="json", by_alias=True, exclude=unset) | dict(added or {})
         self.record: record.Record = {
             "schema": record.SCHEMA,
             "study": study,
@@ -59,11 +60,11 @@ class Run(Generic[P]):
             "started": now.isoformat(timespec="milliseconds"),
             "status": "running",
             "finding": None,
-            "params": params.model_dump(mode="json", by_alias=True, exclude=unset) | dict(added or {}),
+            "params": settings,
             "device": {"kind": None, "name": None, "mode": "none", "facts": {}},
             "implementation": implementation,
             "weights": wording.SYNTHETIC if params.study else wording.USERS,
-            "source": kernel.source(),
+            "source": provenance.without_secrets(kernel.source(), settings),
             "environment": record.environment(),
             "summary": self.summary,
             "row_key": params.row_key,
@@ -317,7 +318,11 @@ class Run(Generic[P]):
     def write_report(self) -> None:
         from workbench.report import page
 
-        page.write(self.folder, kernel.cells_that_ran())
+        try:
+            page.write(self.folder, kernel.cells_that_ran())
+        except WorkbenchError as error:
+            self.record |= {"status": "failed", "error": self.record.get("error") or str(error)}
+            raise
 
     def __repr__(self) -> str:
         return f"{self.record['study']} run {self.folder.name}: {self.record['status']}, {len(self.rows)} rows"

@@ -30,7 +30,7 @@ def main(words: Sequence[str]) -> int:
 
 
 def build(root: Path, site: Path, hide: bool) -> int:
-    found = runs.read_all(root, lambda message: print(message, file=sys.stderr))
+    found = runs.read_all(root, lambda message: print(message, file=sys.stderr), follow_links=False)
     if site.exists() and not (site / MARKER).exists() and (site.is_file() or any(site.iterdir())):
         raise WorkbenchError(f"{site} holds other files: give an empty or a new folder as --out")
     files.write_atomic(site / MARKER, "`workbench site` replaces index.html and reports/.\n")
@@ -75,9 +75,11 @@ def _hide(entry: trends.Entry, publisher: anonymous.Publisher) -> None:
 
 
 def _own_report(folder: Path, run: record.Record) -> str:
-    """The run's own report, or one made again from its notebook and its record."""
-    with contextlib.suppress(OSError, ValueError):
-        return (folder / "report.html").read_text(encoding="utf-8")
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return page.render(run, json.loads((folder / "notebook.ipynb").read_bytes()))
+    """Return the run's own report, or one made again from its notebook and its record."""
+    if (run.get("source") or {}).get("argv"):  # an earlier release's report has the script's whole command line
+        return page.render(run)
+    with contextlib.suppress(OSError, ValueError, WorkbenchError):
+        return runs.own_file(folder, "report.html").read_text(encoding="utf-8")
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, WorkbenchError):
+        return page.render(run, json.loads(runs.own_file(folder, "notebook.ipynb").read_bytes()))
     return page.render(run)

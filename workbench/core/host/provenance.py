@@ -1,6 +1,7 @@
 """Which file a run came from, and the command that repeats it."""
 
 import inspect
+import re
 import shlex
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from typing import Any, TypedDict
 from workbench.core.host import files
 
 IN_A_CELL = " (in a cell)"  # ends the recorded value of a parameter that was a live object
+WITHHELD = "…"  # in place of an argument that may be a secret
+FLAG = re.compile(r"--[a-z][a-z_-]*|-[A-Za-z]")
 
 
 class Source(TypedDict):
@@ -36,6 +39,27 @@ def of_script() -> Source | None:
     return {"file": _short(path), "commit": git_commit(path), "argv": argv, "about": inspect.getdoc(main)}
 
 
+def without_secrets(source: Source | None, params: Mapping[str, Any]) -> Source | None:
+    """Keep the names of a script's flags, and only those values that are the run's own parameters."""
+    if source is None or not source["argv"]:
+        return source
+    start = 2 if source["argv"][0] == "-m" else 1
+    argv = source["argv"][:start]
+    if Path(argv[-1]).name == "workbench":  # our own commands take no secret
+        return source
+    values = {_text(value) for value in params.values() if value is not None}
+    flags = {_flag(name, True)[0] for name, value in params.items() if not isinstance(value, bool | None)}
+    for word in source["argv"][start:]:
+        name, equals, value = word.partition("=")
+        if word in values or FLAG.fullmatch(word) or (argv[-1] in flags and not word.startswith("-")):
+            argv.append(word)
+        elif equals and FLAG.fullmatch(name):
+            argv.append(word if name in flags or value in values else f"{name}={WITHHELD}")
+        else:
+            argv.append(WITHHELD)
+    return {**source, "argv": argv}
+
+
 def _short(path: Path) -> str:
     path = path.absolute()
     root = files.project_root()
@@ -51,7 +75,7 @@ def implementation(source: Source | None) -> str:
 
 def command(record: Mapping[str, Any]) -> str | None:
     """The shell command that repeats a run from the project's root; None for code that is in no file."""
-    source = record.get("source")
+    source = without_secrets(record.get("source"), record["params"])  # an earlier release stored every argument
     if any(str(value).endswith(IN_A_CELL) for value in record["params"].values()):
         return None
     if source and source["argv"] is not None:
@@ -72,8 +96,12 @@ def _flag(name: str, value: object) -> list[str]:
     flag = f"--{name.replace('_', '-')}"
     if value is True:
         return [flag]
-    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    text = _text(value)
     return [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+
+
+def _text(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def git_commit(file: Path) -> str | None:
@@ -81,11 +109,12 @@ def git_commit(file: Path) -> str | None:
 
     def git(*words: str) -> str:
         return subprocess.check_output(
-            ["git", *words], cwd=file.parent, text=True, stderr=subprocess.DEVNULL, timeout=10
+            ["git", "--no-optional-locks", *words], cwd=file.parent, text=True, stderr=subprocess.DEVNULL, timeout=10
         )
 
     try:
         git("ls-files", "--error-unmatch", "--", file.name)
-        return git("describe", "--always", "--dirty", "--abbrev=12", "--exclude=*").strip()
+        changes = git("status", "--porcelain", "--untracked-files=no")  # describe --dirty would lock the user's index
+        return git("rev-parse", "--short=12", "HEAD").strip() + ("-dirty" if changes else "")
     except (OSError, subprocess.SubprocessError):
         return None
