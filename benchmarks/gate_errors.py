@@ -1,10 +1,11 @@
 """How often `workbench gate` is wrong, beside two noisy processes.
 
-The targets, in 50 trials each: identical code fails at most once, and 10% more work fails at least 45 times.
+The targets, in 50 trials each: identical code is called slower at most once, and 10% more work at least 45 times.
 The work is numpy's, so that a worker starts in a fraction of a second. The turns and the verdict are the command's.
 """
 
 import argparse
+import collections
 import functools
 import statistics
 import subprocess
@@ -61,10 +62,9 @@ def main() -> None:
         for name, layers in (("identical code", 20), ("10% more work", 22)):
             pair = functools.partial(version, 20), functools.partial(version, layers)
             outcomes = [gate.gate(*pair, args.budget_s) for _ in range(args.trials)]
-            failed = sum(outcome.is_slower for outcome in outcomes)
-            unsettled = sum(outcome.verdict == "ambiguous" for outcome in outcomes)
-            rounds = statistics.median(len(outcome.ratios) for outcome in outcomes)
-            print(f"{name}: {failed} of {args.trials} fail, {unsettled} unsettled, {rounds:g} rounds each", flush=True)
+            verdicts = dict(collections.Counter(outcome.verdict for outcome in outcomes))
+            rounds = statistics.median(len(outcome.before_ms) for outcome in outcomes)
+            print(f"{name}: {verdicts} in {args.trials} trials, of {rounds:g} rounds at the median", flush=True)
     finally:
         held.close()
         for process in noisy:

@@ -1,13 +1,13 @@
 import json
+import shlex
 
-import numpy as np
 import pytest
-import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 from records import run, store, timed
 from support import papermill, write_notebook
 
+from workbench.core.host import provenance
 from workbench.report import compare
 from workbench.tools import cli
 
@@ -31,8 +31,8 @@ def test_the_spread_between_processes_decides():
     a, b = [10, 12, 9], [12, 10.5, 13, 11]
     found = verdict(timed("x", 10, rounds_ms=a), timed("x", 12, rounds_ms=b))
     assert (found.verdict, found.provisional) == ("ambiguous", False)
-    interval = scipy.stats.ttest_ind(np.log(b), np.log(a), equal_var=False).confidence_interval(0.99)
-    assert (found.low, found.high) == pytest.approx(np.exp(interval))
+    assert (found.a_ms, found.b_ms, found.ratio) == pytest.approx((10, 11.5, 1.15))
+    assert found.low < min(b) / max(a) and found.high > max(b) / min(a)
 
 
 @given(*[st.lists(st.floats(1, 2), min_size=1, max_size=5)] * 2)
@@ -69,7 +69,7 @@ def test_what_is_not_comparable_says_why(row, changes, reason):
         (run(timed("x", 20)), 1, "slower (provisional)"),
         (run(timed("x", 5, status="wrong")), 1, "newly wrong"),
         (run(status="failed", device={"kind": None, "mode": "none"}, work={"size": "tiny"}), 1, "B failed"),
-        (run(status="crashed"), 1, "B crashed without this row"),
+        (run(status="crashed"), 1, "B crashed"),
     ],
 )
 def test_the_exit_status(tmp_path, capsys, after, code, text):
@@ -124,3 +124,55 @@ def test_rounds_are_fresh_processes_and_feed_the_notebook(tmp_path):
 def test_a_change_of_precision_is_compared(changed, verdicts):
     a, b = (run(timed("x", ms) | {changed: value}, row_key=["name", changed]) for ms, value in ((10, "a"), (5, "b")))
     assert [found.verdict for found in compare.compare(a, b)] == verdicts
+
+
+def printed(tmp_path, capsys, a, b, *flags):
+    cli.main(["compare", str(store(tmp_path / "a", a)), str(store(tmp_path / "b", b)), *flags])
+    return capsys.readouterr().out
+
+
+def with_reference(reference_ms, port):
+    port = port | {"model": "Policy", "checked": True}
+    return run(timed("float32", reference_ms), port, summary={"headline": port})
+
+
+RIGHT = timed("bf16", 10)
+WRONG = {"name": "bf16", "status": "wrong"}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "speed", "result"),
+    [
+        (RIGHT, timed("bf16", 20), "slower", "still right"),
+        (WRONG, RIGHT, "not comparable", "now right"),
+        (RIGHT, WRONG, "not comparable", "newly wrong"),
+        (WRONG, WRONG, "not comparable", "still wrong"),
+        (RIGHT, WRONG | {"status": "timeout"}, "not comparable", "newly failing"),
+    ],
+)
+def test_the_model_under_test_leads_though_its_reference_changed_more(tmp_path, capsys, a, b, speed, result):
+    sides = with_reference(80, a), with_reference(8, b)
+    first, reference = json.loads(printed(tmp_path / "json", capsys, *sides, "--json"))
+    assert (first["row"], first["verdict"], first["result"], reference["verdict"]) == ("bf16", speed, result, "faster")
+
+    finding, table = printed(tmp_path, capsys, *sides, "--markdown").split("\n\n")
+    lead = finding.split("**")[1]
+    times = [f"{row['median_ms']} ms" for row in (a, b) if "median_ms" in row]
+    assert all(part in lead for part in ("Policy", result, *times)) and "float32" not in lead
+    assert result in table.splitlines()[2]
+
+
+@pytest.mark.parametrize("rows", [[], [RIGHT]])
+@pytest.mark.parametrize("status", ["running", "crashed", "failed"])
+def test_an_unfinished_run_fails_the_gate_and_is_not_wrong(tmp_path, capsys, status, rows):
+    sides = run(RIGHT), run(*rows, status=status)
+    assert "wrong" not in printed(tmp_path, capsys, *sides)
+    assert compare.failure(compare.compare(*sides))
+
+
+@pytest.mark.slow
+def test_a_comparisons_record_names_both_runs_and_the_users_code(tmp_path):
+    folders = [store(tmp_path / f"study/{day}", with_reference(8, RIGHT) | {"started": day}) for day in "12"]
+    stored = papermill("compare", tmp_path).ok
+    assert set(map(str, folders)) < set(shlex.split(provenance.command(stored)))
+    assert (stored["implementation"], stored["summary"]["model"]) == ("port:make@aaa", "Policy")

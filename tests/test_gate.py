@@ -36,6 +36,7 @@ def gate(tmp_path, capsys, a, b, *flags):
         (run(X, timed("y", 1)), run(X, {"name": "y", "status": "ok"}), "y: not timed"),
         (run(X, timed("y", 1)), run(X), "y: only in A"),
         (run(X | {"rounds_ms": [10, 10, 10]}), run(timed("x", 30, rounds_ms=[30, 31, 45])), "it is slower"),
+        (run(X | {"rounds_ms": [10, 10, 10]}), run(timed("x", 20, rounds_ms=[20, 20, 60])), "every round"),
         (run(X), run(X, work={"size": "tiny"}), "another size"),
         (run(TAP), run(TAP, work={"size": "tiny"}), "another size"),
         (run(TAP), run(TAP | {"name": "y"}), "no row of A has a match"),
@@ -64,7 +65,7 @@ def test_a_change_in_flops_is_shown():
 def test_rounds_of_unchanged_code_seldom_fail():
     rounds = np.exp(np.random.default_rng(0).normal(0, 0.1, (400, 2, 3))).tolist()
     verdicts = [compare.judge_row("x", X | {"rounds_ms": a}, X | {"rounds_ms": b}) for a, b in rounds]
-    assert sum(verdict.regression for verdict in verdicts) <= 6
+    assert sum(bool(verdict.failure) for verdict in verdicts) <= 6
 
 
 def denoise(policy, ms, emulated, **changes):
@@ -81,7 +82,7 @@ def test_two_policies_that_ran_in_one_format_differ_only_in_accuracy(both):
     b = denoise("bfp4_dit", 11, both or ["bfp4_dit"])
     native, emulated = compare.compare(a, b)
     assert (native.verdict, native.ratio, emulated.accuracy) == ("same", None, "rel_l2 0.01 to 0.2")
-    assert "timed work was the same" in compare.sentence(a, b, [native, emulated])
+    assert "timed work was the same" in native.reason
     assert compare.compare(b, a | {"implementation": "port:make@bbb"})[0].verdict == "slower"
 
 
@@ -199,8 +200,8 @@ def test_markdown_keeps_names_as_text(tmp_path, capsys):
     name = "a|b <img> *c* [d](e) _f_ g_h"
     _, printed, _ = gate(tmp_path, capsys, run(timed(name, 10)), run(timed(name, 20)), "--markdown")
     page = MarkdownIt("commonmark").enable("table").render(printed)
-    assert page.startswith("<p><strong>B against A: 1 slower.</strong>")
-    assert "<td>a|b &lt;img&gt; *c* [d](e) _f_ g_h</td>\n<td>slower (provisional)</td>\n<td>2.000" in page
+    text = "a|b &lt;img&gt; *c* [d](e) _f_ g_h"
+    assert page.startswith(f"<p><strong>{text} ") and f">{text}</td>" in page
 
 
 def test_legacy_numbers_as_text(tmp_path):
@@ -222,7 +223,7 @@ def test_trends_go_by_the_same_test():
         run({"name": "x", "status": "rejected"}),
     ]
     (group,) = trends.series([trends.Entry(record, "") for record in runs])
-    assert [len(entry.regressions) for entry in group] == [0, 0, 1, 1]
+    assert [len(entry.failures) for entry in group] == [0, 0, 1, 1]
     warm, cold = trends.chart(group)["lines"].values()
     assert [(point["timed"], point["regressed"]) for point in warm] == [(True, False), (True, True), (False, True)]
     assert len(cold) == 1

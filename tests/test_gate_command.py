@@ -17,20 +17,37 @@ def net():
 
 
 @pytest.mark.parametrize(
-    ("ratios", "verdict", "fails"),
+    ("ratios", "verdict", "code"),
     [
-        ([1.1, 1.11, 1.09], "slower", True),
-        ([1.0, 1.001, 0.999], "same", False),
-        ([0.95, 0.97, 0.96], "not slower", False),
-        ([1.5, 1.0, 1.2], "ambiguous", True),
-        ([1.2, 0.8, 1.0], "ambiguous", False),
-        ([1.0, 1.0], "ambiguous", False),
+        ([1.1, 1.11, 1.095], "slower", 1),
+        ([1.0, 1.001, 0.999], "same", 0),
+        ([0.95, 0.965, 0.96], "not slower", 0),
+        ([1.5, 1.0, 1.2], "unsettled", 3),
+        ([1.2, 0.8, 1.0], "unsettled", 3),
+        ([2.0, 2.0], "unsettled", 3),
     ],
 )
-def test_what_rounds_decide(ratios, verdict, fails):
-    outcome = gate.Outcome(Answer("the model", "unchanged", ""), ratios, 0.05)
-    assert (outcome.verdict, outcome.is_slower) == (verdict, fails)
-    assert ("least change that this could have seen" in outcome.sentence()) == (len(ratios) > 2)
+def test_what_rounds_decide(monkeypatch, capsys, ratios, verdict, code):
+    outcome = gate.Outcome(Answer("the model", "unchanged", ""), [1.0] * len(ratios), ratios, 0.05)
+    monkeypatch.setattr(gate, "gate_models", lambda *_, **__: outcome)
+    assert (outcome.verdict, cli.main(["gate", "a.py:net", "b.py:net"])) == (verdict, code)
+    assert ("slower" in "".join(capsys.readouterr())) == ("slower" in verdict)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("asked", [None, "2"])
+def test_each_version_has_one_thread_unless_more_are_asked_for(tmp_path, monkeypatch, asked):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if asked:
+        monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(
+        "import pathlib, torch\ndef net():\n"
+        "    pathlib.Path('threads').write_text(str(torch.get_num_threads()))\n"
+        "    return torch.nn.Tanh(), torch.ones(4)"
+    )
+    assert cli.main(["gate", "mine.py:net", "mine.py:net", "--device", "cpu", "--budget-s", "0"]) == 3
+    assert (tmp_path / "threads").read_text() == (asked or "1")
 
 
 @pytest.mark.slow
@@ -44,7 +61,7 @@ def test_two_checkouts_are_each_run_with_their_own_files(tmp_path, capsys, monke
     assert cli.main(["gate", *specs, "--device", "cpu", "--budget-s", "0"]) == 1
     shown = capsys.readouterr()
     assert shown.out.startswith("The outputs of the model changed")
-    assert "the answers have changed" in shown.err and "too few rounds" in shown.err
+    assert "the answers have changed" in shown.err
 
     (tmp_path / "old/settings.py").unlink()
     assert cli.main(["gate", *specs, "--device", "cpu", "--budget-s", "0"]) == 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.core import timing
+from workbench.core import interleave, timing
 
 
 @pytest.mark.parametrize(("ratio", "verdict"), [(1, "same"), (1.1, "slower"), (0.8, "faster"), (1.01, "same")])
@@ -24,3 +24,13 @@ def test_drift_cancels(monkeypatch, ratio, verdict):
     assert result.verdict == verdict
     assert result.ci[0] < ratio < result.ci[1]
     assert result.ratio == pytest.approx(ratio, rel=0.02)
+
+
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("count", [3, 8, 100])
+@pytest.mark.parametrize("noise", ["standard_normal", "standard_exponential", "standard_cauchy"])
+def test_the_interval_holds_the_true_ratio(noise, count, paired):
+    trials = np.exp(0.02 * getattr(np.random.default_rng(0), noise)((500, 2, count)).clip(-50, 50))
+    ratios = [interleave.time_ratio(a, 4 * b, paired) for a, b in trials]
+    assert np.mean([ratio.low < 4 < ratio.high for ratio in ratios]) >= 0.975
+    assert np.mean([ratio.verdict(0.05) == "slower" for ratio in ratios]) > 0.7

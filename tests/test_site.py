@@ -59,20 +59,20 @@ def test_the_site_in_a_browser(outputs, tmp_path, capsys):
         page = playwright.chromium.launch(executable_path=chromium()).new_page()
         page.on("request", lambda request: requests.append(request.url))
         page.goto((tmp_path / "site/index.html").as_uri())
-        assert (page.locator("tbody tr:visible").count(), page.locator("circle.regression").count()) == (5, 1)
-        page.fill("#filter", "study REGRESSION")
-        assert "<b>x</b> is slower: it takes 1.49× the time" in page.locator("tbody tr:visible").inner_text()
-        page.locator("tbody tr:visible a").click()
+        assert (page.locator("tr.run:visible").count(), page.locator("circle.regression").count()) == (5, 1)
+        page.fill("#filter", "study GATE")
+        assert "<b>x</b> is provisionally slower: 10.1 ms to 15 ms" in page.locator("tr.run:visible").inner_text()
+        page.locator("tr.run:visible a").click()
         assert page.locator(".finding").inner_text() == "It takes 15 ms."
         page.go_back()
-        assert (page.input_value("#filter"), page.locator("tbody tr:visible").count()) == ("study REGRESSION", 1)
+        assert (page.input_value("#filter"), page.locator("tr.run:visible").count()) == ("study GATE", 1)
         page.set_viewport_size({"width": 390, "height": 800})
         page.fill("#filter", "slower")
-        mark = page.locator("tbody tr:visible .bad").bounding_box()
+        mark = page.locator("tr.run:visible .bad").bounding_box()
         assert mark["x"] + mark["width"] <= 390
-        page.locator("tbody tr:visible a").click()
+        page.locator("tr.run:visible a").click()
         page.get_by_text("All runs").click()
-        assert (page.input_value("#filter"), page.locator("tbody tr:visible").count()) == ("slower", 1)
+        assert (page.input_value("#filter"), page.locator("tr.run:visible").count()) == ("slower", 1)
         for words, listed, charts in (("falcon.lab ok", 5, 1), ("hidden.npz", 1, 0), ("nothing", 0, 0)):
             page.fill("#filter", words)
             assert (page.locator("tr.run:visible").count(), page.locator("figure:visible").count()) == (listed, charts)
@@ -89,7 +89,7 @@ def test_an_anonymous_site_replaces_an_open_one(outputs, tmp_path):
     public, anonymous = text(), text("--anonymous")
     assert [word for word in secrets if word in public] == secrets
     assert [word for word in secrets if word in anonymous] == []
-    assert "<b>15 ms</b>" in anonymous and "row 1 is slower" in anonymous
+    assert "<b>15 ms</b>" in anonymous and "row 1 is provisionally slower" in anonymous
 
 
 def planted(value):
@@ -155,14 +155,59 @@ def test_doctor_names_clashes_broken_imports_and_lock_holders(tmp_path, monkeypa
 def marked(*records):
     entries = [trends.Entry({"summary": {}} | stored, "") for stored in records]
     charts = [chart for group in trends.series(entries) if (chart := trends.chart(group))]
-    return [i for i, entry in enumerate(entries) if entry.regressions], charts
+    return [i for i, entry in enumerate(entries) if entry.failures], charts
 
 
 def test_a_creep_within_the_noise_of_each_step_is_marked():
     slower, (chart,) = marked(*(run(timed("x", 10 * 1.12**i, spread=0.2)) for i in range(8)))
-    assert len(slower) >= 3
+    assert slower == [4]  # the first that is beyond the quarter by which one round may differ
     assert all(point["span"][0] < point["ms"] < point["span"][1] for point in chart["lines"]["x"])
     assert marked(*(run(timed("x", 10 + i % 2, spread=0.2)) for i in range(8)))[0] == []
+
+
+@pytest.mark.parametrize("rounds", [1, 3])
+@pytest.mark.parametrize("ms", [5, 10, 11.2, 20])
+def test_a_trend_rings_what_the_gate_fails(tmp_path, ms, rounds):
+    sides = [run(timed("x", time, rounds_ms=[time] * rounds)) for time in (10, ms)]
+    folders = [str(store(tmp_path / name, side)) for name, side in zip("ab", sides, strict=True)]
+    assert len(marked(*sides)[0]) == cli.main(["compare", *folders, "--fail-on-regression"])
+
+
+@pytest.mark.parametrize(("commit", "is_code"), [("aaa", False), ("bbb", True)])
+def test_a_trend_names_both_commits_and_blames_no_unchanged_code(tmp_path, commit, is_code):
+    store(tmp_path / "runs/1", run(timed("x", 10)))
+    store(tmp_path / "runs/2", run(timed("x", 20), started="2026-01-02T09:30", implementation=f"port:make@{commit}"))
+    assert cli.main(["site", str(tmp_path / "runs"), "--out", str(tmp_path / "site")]) == 0
+    index = (tmp_path / "site/index.html").read_text()
+    caption = index.split("<figcaption>")[1].split("</figcaption>")[0]
+    assert all(part in caption for part in (f"2026-01-02 09:30 ({commit})", "00:00 (aaa)", "10 ms to 20 ms"))
+    assert ("Regression" in index) == is_code
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_list_sorts_and_back_returns_to_the_same_place(tmp_path, width):
+    from playwright.sync_api import sync_playwright
+
+    times = [(37 * i % 40 + 1) * 50 for i in range(40)]
+    for i, ms in enumerate(times):
+        store(tmp_path / f"runs/{i}", run(timed("x", ms), started=f"2026-01-01T00:{i:02}"))
+    assert cli.main(["site", str(tmp_path / "runs"), "--out", str(tmp_path / "site")]) == 0
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium())
+        page = browser.new_page(viewport={"width": width, "height": 800})
+        page.goto((tmp_path / "site/index.html").as_uri())
+        page.get_by_role("columnheader", name="Result").click()
+        assert page.locator("tr.run b").all_inner_texts() == [f"{ms:,} ms" for ms in sorted(times)]
+        link = page.locator("tr.run a").nth(30)
+        link.scroll_into_view_if_needed()
+        place = link.bounding_box(), link.inner_text()
+        for back in (page.go_back, page.get_by_text("All runs").click):
+            link.click()
+            page.wait_for_url("**/reports/*")
+            back()
+            page.wait_for_url("**/index.html#*")
+            assert (link.bounding_box(), link.inner_text()) == place
 
 
 def test_a_newly_wrong_run_gets_a_ring():

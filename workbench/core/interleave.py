@@ -1,8 +1,11 @@
-"""Which of two traces is faster. They take turns, so whatever drifts slows both alike."""
+"""The ratio of two times, and which of two traces is faster. They take turns, so whatever drifts slows both alike."""
 
 import dataclasses
+import math
 import random
 import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +14,53 @@ from workbench.core.errors import WorkbenchError
 from workbench.core.trace import Trace
 
 CONFIDENCE = 0.99
-MIN_PAIRS = 8  # the fewest that give an interval of that confidence
+MIN_PAIRS = 8  # the fewest whose interval one outlier cannot widen
+MIN_PROCESSES = 3  # a side, for the spread between processes to be known
+
+
+class Ratio(NamedTuple):
+    """b's time over a's, and its interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def verdict(self, min_effect: float) -> str:
+        """A difference must be both certain and large enough to matter; `same` rules out one that matters."""
+        if self.low > 1 and self.value > 1 + min_effect:
+            return "slower"
+        if self.high < 1 and self.value < 1 / (1 + min_effect):
+            return "faster"
+        return "same" if 1 / (1 + min_effect) <= self.low and self.high <= 1 + min_effect else "ambiguous"
+
+
+def time_ratio(a_ms: Sequence[float], b_ms: Sequence[float], paired: bool = False) -> Ratio:
+    """Return the ratio of the medians, or for times that were taken in pairs the median ratio, with a 99% interval.
+
+    It is Bonett and Price's interval, on logarithms, with Student's t so that it holds for three times too.
+    """
+    from scipy.special import stdtrit
+
+    a, b = np.asarray(a_ms), np.asarray(b_ms)
+    if paired:
+        a, b = np.ones(1), b / a
+    value = float(np.median(b) / np.median(a))
+    errors, freedoms = zip(_median_error(np.log(a)), _median_error(np.log(b)), strict=True)
+    margin = math.exp(stdtrit(max(sum(freedoms), 1), (1 + CONFIDENCE) / 2) * math.hypot(*errors))
+    return Ratio(value, value / margin, value * margin)
+
+
+def _median_error(values: np.ndarray) -> tuple[float, int]:
+    """Estimate a median's standard error from two order statistics, with the gaps between as degrees of freedom."""
+    from scipy.special import bdtr, ndtri
+
+    n = len(values)
+    if n == 1:
+        return 0.0, 0
+    outside = max(round((n + 1) / 2 - math.sqrt(n)) - 1, 0)  # values beyond each of the two
+    middle = np.sort(values)[outside : n - outside]
+    z = -ndtri(bdtr(outside, n, 0.5))
+    return (middle[-1] - middle[0]) / (2 * z), len(middle) - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,15 +90,6 @@ class Comparison:
         return f"{self.verdict}: b takes {self.ratio:.3f} times a's time ({low:.3f} to {high:.3f}, {pairs} pairs)"
 
 
-def verdict(ratio: float, low: float, high: float, min_effect: float) -> str:
-    """A difference must be both certain and large enough to matter; `same` rules out one that matters."""
-    if low > 1 and ratio > 1 + min_effect:
-        return "slower"
-    if high < 1 and ratio < 1 / (1 + min_effect):
-        return "faster"
-    return "same" if 1 / (1 + min_effect) <= low and high <= 1 + min_effect else "ambiguous"
-
-
 def compare_traces(
     a: Trace, b: Trace, *, reps: int = 500, budget_s: float = 5, min_effect: float = 0.04, settle: bool = False
 ) -> Comparison:
@@ -72,14 +112,10 @@ def compare_traces(
             times[side].append(timing.sample_ms((a, b)[side]))
         if pairs >= MIN_PAIRS and time.perf_counter() - start > budget_s:
             break
-        if pairs % 25 == 0 and np.ptp(_interval(*times)) < min_effect / 2:
+        if pairs % 25 == 0 and np.ptp(time_ratio(*times, paired=True)) < min_effect / 2:
             break
-    ratio, interval = float(np.median(np.divide(times[1], times[0]))), _interval(*times)
+    ratio = time_ratio(*times, paired=True)
     timings = [
         timing.Timing(samples, device=trace.session.device) for samples, trace in zip(times, (a, b), strict=True)
     ]
-    return Comparison(verdict(ratio, *interval, min_effect), ratio, interval, *timings)
-
-
-def _interval(a_ms: list[float], b_ms: list[float]) -> tuple[float, float]:
-    return timing.median_interval(np.divide(b_ms, a_ms).tolist(), CONFIDENCE)
+    return Comparison(ratio.verdict(min_effect), ratio.value, (ratio.low, ratio.high), *timings)

@@ -1,22 +1,23 @@
 """Before against after: a verdict for each row of two runs."""
 
 import dataclasses
-import math
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from workbench.core import interleave, record, wording
 from workbench.core.host import files
+from workbench.core.interleave import MIN_PROCESSES
 from workbench.core.record import Record, Row
-from workbench.report import comparable, intervals, legacy, profile_gate, runs
+from workbench.report import comparable, headline, legacy, profile_gate, runs
 from workbench.report.comparable import Pair
-from workbench.report.intervals import MIN_PROCESSES
 
 MIN_EFFECT = 0.05
 ONE_ROUND_SPREAD = 0.25  # how much two processes of one program may differ on a shared host
+CLEAR_GAP = 1.1  # between the slowest round of A and the fastest of B
 ACCURACY = ("rel_l2", "cosine", "pcc", "cos_vs_fp32_ref", "maxdiff_vs_ref", "rel_max_diff", "token_flip_share")
-KINDS = ("slower", "faster", "same", "ambiguous", "not comparable")
+WHOLE_RUN = "the run"  # the label of a verdict that is of no one row
 # Parameters that say how long to measure or where to store, and not what is run.
 INCIDENTAL = ("policy", "out", "reps", "warmup", "budget_s", "rounds", "profile", "target", "cache_root")
 
@@ -24,13 +25,14 @@ INCIDENTAL = ("policy", "out", "reps", "warmup", "budget_s", "rounds", "profile"
 @dataclasses.dataclass
 class Verdict:
     row: str
-    verdict: str  # one of KINDS
+    verdict: str  # slower, faster, same, ambiguous or not comparable
     a_ms: float | None = None
     b_ms: float | None = None
     ratio: float | None = None  # B's time over A's
     low: float | None = None
     high: float | None = None
     provisional: bool = False
+    result: str = ""  # whether it is right: "still right", "now right", "newly wrong" and so on
     newly_wrong: bool = False
     accuracy: str = ""
     reason: str = ""
@@ -42,13 +44,15 @@ class Verdict:
 
     @property
     def regression(self) -> bool:
-        return self.verdict == "slower" or self.newly_wrong or self.lost
+        """Whether it fails the gate on what was measured, and not for want of a verdict."""
+        is_beyond_noise = not self.too_few or (self.low or 0) > 1 + ONE_ROUND_SPREAD
+        return (self.verdict == "slower" and is_beyond_noise) or self.newly_wrong or self.lost
 
     @property
     def failure(self) -> str | None:
         """Why it fails `--fail-on-regression`, if it does. What could not be judged does not pass."""
         if self.verdict == "slower":
-            return None if self.too_few and (self.low or 0) <= 1 + ONE_ROUND_SPREAD else "it is slower"
+            return "it is slower" if self.regression else None
         return self.reason if self.regression or self.unjudged else None
 
 
@@ -64,24 +68,37 @@ def read(path: Path) -> Record:
 
 
 def compare(a: Record, b: Record, min_effect: float = MIN_EFFECT) -> list[Verdict]:
-    """A verdict for each row that has a time, or whose state or accuracy changed. Untimed taps are left out."""
+    """Judge the model under test, and then each row that has a time, or whose state or accuracy changed."""
     blocked = comparable.obstacles(a, b)
     pairs = _pairs(a, b, blocked)
-    same_code = _same_code(a, b)
+    tested = _under_test(a, b, pairs)
+    same_code = has_same_code(a, b)
+    unfinished = _unfinished(a, b)
     verdicts = []
-    for pair in pairs:
+    for pair in sorted(pairs, key=lambda pair: pair is not tested):
         if pair.a is None or pair.b is None:
-            verdict = _unmatched(pair, b, blocked)
+            verdict = _unmatched(pair, unfinished or "; ".join(blocked))
         else:
             verdict = judge_row(pair.label, pair.a, pair.b, min_effect, blocked, same_code)
-        if _is_news(verdict, pair):
+        if pair is tested or _is_news(verdict, pair):
             verdicts.append(verdict)
+    if tested is None:  # what matters most leads
+        verdicts.sort(key=lambda verdict: (not verdict.failure, not verdict.a_ms, verdict.verdict == "same"))
 
-    if (problem := _unfinished(a, b)) and not any(verdict.newly_wrong for verdict in verdicts):
-        verdicts.append(Verdict("the run", "not comparable", newly_wrong=True, reason=problem))
+    if unfinished and not any(verdict.newly_wrong or verdict.failure == unfinished for verdict in verdicts):
+        verdicts.append(Verdict(WHOLE_RUN, "not comparable", unjudged=True, reason=unfinished))
     if (problem := _nothing_matched(a, b, pairs, blocked)) and not any(verdict.failure for verdict in verdicts):
-        verdicts.append(Verdict("the run", "not comparable", unjudged=True, reason=problem))
+        verdicts.append(Verdict(WHOLE_RUN, "not comparable", unjudged=True, reason=problem))
     return verdicts
+
+
+def _under_test(a: Record, b: Record, pairs: list[Pair]) -> Pair | None:
+    """Find the pair that holds B's headline, or else A's, or else a profile's whole pass."""
+    before, after = headline.own_row(a), headline.own_row(b)
+    found = [pair for pair in pairs if after and pair.b is after]
+    found += [pair for pair in pairs if before and pair.a is before]
+    found += [pair for pair in pairs if pair.label == profile_gate.WHOLE]
+    return found[0] if found else None
 
 
 def _pairs(a: Record, b: Record, blocked: list[str]) -> list[Pair]:
@@ -103,22 +120,18 @@ def _is_news(verdict: Verdict, pair: Pair) -> bool:
     return bool(verdict.accuracy or verdict.work or pair.a["status"] != pair.b["status"])
 
 
-def _unmatched(pair: Pair, b: Record, blocked: list[str]) -> Verdict:
+def _unmatched(pair: Pair, cause: str) -> Verdict:
+    """`cause` is why B lacks a row, where that is known."""
     verdict = Verdict(pair.label, "not comparable")
     if pair.b is not None:
         verdict.b_ms = record.time_ms(pair.b)
-        verdict.reason = "only in B"
+        verdict.reason = "only in B" if pair.b["status"] == "ok" else f"only in B, where it is {pair.b['status']}"
+        verdict.result = _result({}, pair.b)
         verdict.newly_wrong = pair.b["status"] in record.FAILING
-        if verdict.newly_wrong:
-            verdict.reason += f", where it is {pair.b['status']}"
     elif pair.a is not None:
         verdict.a_ms = record.time_ms(pair.a)
-        verdict.reason = "only in A"
+        verdict.reason = cause or "only in A"
         verdict.unjudged = verdict.a_ms is not None and not profile_gate.is_profiled(pair.a)
-        if verdict.a_ms and b["status"] != "ok" and not blocked:
-            verdict.reason = f"B {_ending(b)} without this row"
-            verdict.newly_wrong = True
-    verdict.reason = "; ".join(blocked) or verdict.reason
     return verdict
 
 
@@ -127,6 +140,7 @@ def judge_row(
 ) -> Verdict:
     """`blocked` holds the obstacles between the two runs."""
     verdict = Verdict(label, "not comparable", record.time_ms(a), record.time_ms(b))
+    verdict.result = _result(a, b)
     verdict.accuracy = _accuracy_change(a, b)
     verdict.work = _work_change(a, b)
     verdict.newly_wrong = b["status"] in record.FAILING and a["status"] not in record.FAILING
@@ -151,21 +165,52 @@ def judge_row(
     return verdict
 
 
+def _result(a: Row, b: Row) -> str:
+    """Say whether B's row is right, and whether that is new. Nothing is said of a row that was not checked."""
+    failed = a.get("status") in record.FAILING
+    if b["status"] in ("wrong", "undecided"):
+        return f"{'still' if a.get('status') == b['status'] else 'newly'} {b['status']}"
+    if b["status"] in record.FAILING:
+        return "still failing" if failed else "newly failing"
+    if b["status"] != "ok" or not headline.is_checked(b):
+        return ""
+    if failed:
+        return "now right"
+    return "still right" if headline.is_checked(a) else "right"
+
+
+def times_ms(row: Row) -> list[float]:
+    """Return the times that show a row's spread: its rounds' medians, or with too few, the replays about each."""
+    ms = record.time_ms(row)
+    assert ms
+    rounds = row.get("rounds_ms") or [ms]
+    if len(rounds) >= MIN_PROCESSES:
+        return rounds
+    replays = row.get("samples_ms") or [row.get("ci_low_ms") or ms, ms, row.get("ci_high_ms") or ms]
+    replays = [max(replay, 1e-9) for replay in replays]
+    middle = statistics.median(replays)
+    return [replay / middle * median for median in rounds for replay in replays]
+
+
 def _judge_times(verdict: Verdict, a: Row, b: Row, min_effect: float) -> None:
-    ratio = intervals.ratio(a, b)
-    verdict.a_ms = ratio.a_ms
-    verdict.b_ms = ratio.b_ms
-    if not profile_gate.is_profiled(a) and (intervals.has_one_sample(a) or intervals.has_one_sample(b)):
+    rounds = [len(row.get("rounds_ms") or ()) for row in (a, b)]
+    if any(len(row.get("samples_ms") or ()) == 1 and count < 2 for row, count in zip((a, b), rounds, strict=True)):
         verdict.reason = "one sample gives no verdict: raise reps or budget_s"
         verdict.unjudged = True
         return
-    verdict.ratio = ratio.value
-    verdict.low = ratio.low
-    verdict.high = ratio.high
-    verdict.provisional = ratio.provisional
-    verdict.too_few = ratio.provisional and not profile_gate.is_profiled(a)
+    before, after = times_ms(a), times_ms(b)
+    ratio = interleave.time_ratio(before, after)
+    verdict.a_ms = statistics.median(before)
+    verdict.b_ms = statistics.median(after)
+    verdict.ratio, verdict.low, verdict.high = ratio
+    verdict.provisional = min(rounds) < MIN_PROCESSES
+    verdict.too_few = verdict.provisional and not profile_gate.is_profiled(a)
     verdict.least_seen = max(min_effect, ratio.value / ratio.low * (1 + verdict.too_few * ONE_ROUND_SPREAD) - 1)
-    verdict.verdict = interleave.verdict(ratio.value, ratio.low, ratio.high, min_effect)
+    verdict.verdict = ratio.verdict(min_effect)
+    # Among so few rounds, one slow one widens the interval until it hides any change.
+    if verdict.verdict == "ambiguous" and not verdict.provisional and min(after) > CLEAR_GAP * max(before):
+        verdict.reason = "every round of B is slower than every round of A, but they vary too much to settle it"
+        verdict.unjudged = True
     if "noise_ms" in a and verdict.verdict != "same" and profile_gate.within_noise(a, b):
         verdict.verdict = "ambiguous"
         verdict.reason = "the change is within the profiles' own noise"
@@ -173,19 +218,16 @@ def _judge_times(verdict: Verdict, a: Row, b: Row, min_effect: float) -> None:
         verdict.reason = f"from {a['ops']:,} ops to {b['ops']:,}"
 
 
-def _same_code(a: Record, b: Record) -> bool:
+def has_same_code(a: Record, b: Record) -> bool:
     """Whether nothing but the policy tells the two runs apart."""
 
     def facts(run: Record) -> list[object]:
         environment = run.get("environment") or {}
         settings = {name: value for name, value in (run.get("params") or {}).items() if name not in INCIDENTAL}
-        return [run["implementation"], environment.get("commit"), environment.get("versions"), settings]
+        code = [run["implementation"], (run.get("source") or {}).get("commit"), environment.get("commit")]
+        return [*code, environment.get("versions"), settings]
 
     return facts(a) == facts(b)
-
-
-def _ending(run: Record) -> str:
-    return "did not finish" if run["status"] == "running" else run["status"]
 
 
 def _unfinished(a: Record, b: Record) -> str | None:
@@ -194,7 +236,8 @@ def _unfinished(a: Record, b: Record) -> str | None:
         return None
     if a["status"] == b["status"] == "failed" and any(row["status"] in record.FAILING for row in b["rows"]):
         return None
-    return f"B {_ending(b)}: {b['error']}" if b.get("error") else f"B {_ending(b)}"
+    ending = "B did not finish" if b["status"] == "running" else f"B {b['status']}"
+    return f"{ending}: {b['error']}" if b.get("error") else ending
 
 
 def _nothing_matched(a: Record, b: Record, pairs: list[Pair], blocked: list[str]) -> str | None:
@@ -238,48 +281,3 @@ def failure(verdicts: list[Verdict]) -> str | None:
         return None
     text = f"{failing[0].row}: {failing[0].failure}"
     return f"{text} (and {len(failing) - 1} more)" if failing[1:] else text
-
-
-def sentence(a: Record, b: Record, verdicts: list[Verdict]) -> str:
-    timed = [verdict for verdict in verdicts if verdict.a_ms or verdict.b_ms]
-    counts = {kind: sum(verdict.verdict == kind for verdict in timed) for kind in KINDS}
-    counts["newly wrong"] = sum(verdict.newly_wrong for verdict in verdicts)
-    counts["no longer run"] = sum(verdict.lost for verdict in verdicts)
-    tally = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
-    parts = [f"B against A: {tally or 'no row has a time, and none is newly wrong'}."]
-    parts += _largest_changes(verdicts)
-    if blocked := comparable.obstacles(a, b):
-        parts.append(f"The runs differ: {'; '.join(blocked)}.")
-    else:
-        parts += [f"{v.reason[0].upper()}{v.reason[1:]}." for v in verdicts if v.row == "the run"]
-    if any(verdict.verdict == "same" and verdict.ratio is None for verdict in verdicts):
-        parts.append("The two policies ran in one format, so the timed work was the same.")
-        changed = [verdict for verdict in verdicts if verdict.accuracy and not verdict.a_ms]
-        parts += [f"Emulated, {verdict.accuracy.partition(', ')[0]}." for verdict in changed[-1:]]
-    if any(map(profile_gate.is_profiled, a["rows"])):
-        parts.append("A kind of op is listed if it changed by more than its noise.")
-    elif any(verdict.provisional for verdict in verdicts):
-        parts.append(
-            f"This is provisional, since under {MIN_PROCESSES} rounds a side are too few to gate on: "
-            f"use rounds={MIN_PROCESSES}, or workbench gate."
-        )
-    if seen := [verdict.least_seen for verdict in verdicts if verdict.least_seen]:
-        parts.append(f"The least slowdown that would fail the gate in every row is {max(seen):.0%}.")
-    if None in (a["implementation"], b["implementation"]) and not blocked:
-        parts.append("One side names no implementation or card; they are assumed to match.")
-    return " ".join(parts)
-
-
-def _largest_changes(verdicts: list[Verdict]) -> list[str]:
-    parts = []
-    for total in verdicts:
-        if total.row == "all ops" and total.a_ms and total.b_ms:
-            parts.append(f"All ops together went from {wording.ms(total.a_ms)} to {wording.ms(total.b_ms)}.")
-    changes = [verdict for verdict in verdicts if verdict.verdict in ("slower", "faster")]
-    if changes:
-        top = max(changes, key=lambda verdict: abs(math.log(verdict.ratio or 1)))
-        text = f"The largest change is {top.row}, at {top.ratio:.3f} times the time"
-        if top.low != top.high:
-            text += f" ({top.low:.3f} to {top.high:.3f})"
-        parts.append(f"{text}, with {top.work}." if top.work else f"{text}.")
-    return parts

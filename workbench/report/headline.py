@@ -28,7 +28,7 @@ def lead(finding: str | None) -> tuple[str, str]:
 def three(run: Record) -> list[Answer]:
     """How fast, how far from the floor, and whether it is right. Empty for a run that asks none of these."""
     row = row_of(run)
-    if not row and not any(_is_checked(other) for other in run["rows"]):
+    if not row and not any(is_checked(other) for other in run["rows"]):
         return []
     return [_time(run, row), _floor(row), _verdict(run, row)]
 
@@ -51,12 +51,27 @@ def _key_field(name: str, value: object) -> str:
 
 def row_of(run: Record) -> Row:
     """Return the result that the run named as its `headline`; or else its first that is, or could have been, timed."""
-    if isinstance(named := run["summary"].get("headline"), dict):
+    summary = run.get("summary") or {}
+    if isinstance(named := summary.get("headline"), dict):
         return named
     native = [row for row in run["rows"] if row.get("numerics") != "emulated"]
-    if "device_ms" in run["summary"]:  # a profile, whose rows are the ops of one replay
-        return _whole_profile(run["summary"])
+    if "device_ms" in summary:  # a profile, whose rows are the ops of one replay
+        return _whole_profile(summary)
     return next((row for row in native if "median_ms" in row or _number(row, "floor_ms") or record.time_ms(row)), {})
+
+
+def own_row(run: Record) -> Row | None:
+    """Find the row of the model under test. None where the run's headline is a sum of rows, or no row at all."""
+    named = row_of(run)
+    names = [*run["row_key"], "median_ms"]
+    return next((row for row in run["rows"] if named and all(row.get(k) == named.get(k) for k in names)), None)
+
+
+def model_of(run: Record) -> str:
+    """Name the models that a run's results are of, where it says so."""
+    summary = run.get("summary") or {}
+    names = [summary.get("model"), summary.get("profiled"), *(row.get("model") for row in run["rows"])]
+    return wording.some((name for name in names if isinstance(name, str)), 3)
 
 
 def _whole_profile(summary: Row) -> Row:
@@ -70,7 +85,7 @@ def _number(row: Mapping[str, Any], name: str) -> float | None:
     return value if isinstance(value, int | float) else None
 
 
-def _is_checked(row: Row) -> bool:
+def is_checked(row: Row) -> bool:
     compared = any(_number(row, name) is not None for name in ("rel_l2", "cos_vs_fp32_ref"))
     return compared or row.get("checked") is True
 
@@ -111,9 +126,9 @@ def _verdict(run: Record, row: Row) -> Answer:
         return Answer("Result", "undecided", f"in {undecided:,} of {wording.plural(len(rows), 'row')}", bad=True)
     if run["status"] != "ok":
         return Answer("Result", "unknown", "the run did not end well", bad=True)
-    native = [other for other in rows if other.get("numerics") != "emulated" and _is_checked(other)]
-    if not native and not _is_checked(row):
-        emulated = any(map(_is_checked, rows))
+    native = [other for other in rows if other.get("numerics") != "emulated" and is_checked(other)]
+    if not native and not is_checked(row):
+        emulated = any(map(is_checked, rows))
         return Answer("Result", "emulated only" if emulated else "not checked")
     if (error := _number(row, "rel_l2")) is not None:
         value = "emulated only" if row.get("numerics") == "emulated" else "right"

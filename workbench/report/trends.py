@@ -3,13 +3,16 @@
 import collections
 import dataclasses
 import math
+import statistics
 from typing import Any
 
-from workbench.core import record
+from workbench.core import record, timing
+from workbench.core.host import provenance
 from workbench.core.record import Record, Row
-from workbench.report import comparable, compare, headline, intervals
+from workbench.report import comparable, compare, compare_text, headline, profile_gate
 
 MOST_LINES = 6
+MOST_LABELS = 5  # under a chart
 WIDTH = 760  # of a chart's plotting area
 HEIGHT = 170
 WHOLE = "the whole pass"  # a profile's one line
@@ -18,16 +21,49 @@ Facts = frozenset[tuple[str, Any]]
 
 
 @dataclasses.dataclass
+class Step:
+    """A row's verdict against an earlier run."""
+
+    verdict: compare.Verdict
+    baseline: "Entry"
+    same_code: bool
+
+    def sentence(self) -> str:
+        text = f"Against {self.baseline.name}, {compare_text.lead_of(self.verdict.row, self.verdict)}."
+        if self.same_code and self.verdict.verdict in ("slower", "faster"):
+            text += " Both ran the same commit, so look to the host for the cause."
+        return text
+
+
+@dataclasses.dataclass
 class Entry:
     """One run, as the site lists it."""
 
     run: Record
     link: str
-    regressions: list[compare.Verdict] = dataclasses.field(default_factory=list)
+    steps: list[Step] = dataclasses.field(default_factory=list)  # that of the model under test is first
+
+    @property
+    def failures(self) -> list[Step]:
+        """The steps that fail the gate."""
+        return [step for step in self.steps if step.verdict.regression]
+
+    @property
+    def started(self) -> str:
+        return self.run["started"][:16].replace("T", " ")
+
+    @property
+    def commit(self) -> str:
+        commit = provenance.commit_of(self.run) or ""
+        return commit[:7] + "+" * commit.endswith("-dirty")
+
+    @property
+    def name(self) -> str:
+        return f"{self.started} ({self.commit})" if self.commit else self.started
 
 
 def series(entries: list[Entry]) -> list[list[Entry]]:
-    """Group the timed runs that `compare` would set against each other, and note each one's regressions."""
+    """Group the timed runs that `compare` would set against each other, and judge each by the gate."""
     known: dict[frozenset[str], dict[Facts, list[Entry]]] = collections.defaultdict(dict)  # by the facts' names
     groups: list[list[Entry]] = []
     for entry in entries:
@@ -39,7 +75,7 @@ def series(entries: list[Entry]) -> list[list[Entry]]:
                 groups.append(group)
             group.append(entry)
     for group in groups:
-        _note_regressions(group)
+        _judge(group)
     return sorted(groups, key=lambda group: (group[0].run["study"], str(group[0].run["device"].get("name"))))
 
 
@@ -61,22 +97,32 @@ def followed(run: Record) -> dict[str, Row]:
     return record.by_label(run["rows"], run["row_key"])
 
 
-def _note_regressions(group: list[Entry]) -> None:
+def _judge(group: list[Entry]) -> None:
     """Set each row against its last appearance, and against its first since it last changed, so that a creep shows."""
-    unchanged: dict[tuple[object, ...], list[Row]] = collections.defaultdict(list)
+    baselines: dict[tuple[str, bool], list[tuple[Entry, Row]]] = collections.defaultdict(list)  # the first, the last
     for entry in group:
-        for label, row in followed(entry.run).items():
+        run = entry.run
+        rows = profile_gate.sums(run) if headline.is_profile(run) and profile_gate.has_profile(run) else followed(run)
+        tested = headline.own_row(run)
+        for label, row in sorted(rows.items(), key=lambda item: item[1] is not tested):
             if comparable.row_obstacles(row, row):
                 continue
-            lines = [key for key in ((label, False), (label, True)) if key in unchanged]
+            lines = [key for key in ((label, False), (label, True)) if key in baselines]
             key = (label, bool(row.get("cold"))) if record.time_ms(row) or not lines else lines[0]
-            earlier = [old for old in unchanged[key][-1:] + unchanged[key][:1] if not _other_clock(old, row)]
-            verdicts = [compare.judge_row(label, old, row) for old in earlier]
-            if worse := next((verdict for verdict in verdicts if verdict.regression), None):
-                entry.regressions.append(worse)
-            if worse or any(verdict.verdict == "faster" for verdict in verdicts) or row["status"] != "ok":
-                unchanged[key] = []
-            unchanged[key] = [*[old for old in unchanged[key][:1] if record.time_ms(old)], row]
+            steps = [
+                Step(compare.judge_row(label, old, row), earlier, _same_commit(earlier, entry))
+                for earlier, old in reversed(baselines[key])
+                if not _other_clock(old, row)
+            ]
+            entry.steps += [step for step in steps if step.verdict.regression][:1] or steps[:1]
+            has_changed = any(step.verdict.regression or step.verdict.verdict == "faster" for step in steps)
+            if has_changed or row["status"] != "ok":
+                baselines[key] = []
+            baselines[key] = [*[first for first in baselines[key][:1] if record.time_ms(first[1])], (entry, row)]
+
+
+def _same_commit(a: Entry, b: Entry) -> bool:
+    return bool(a.commit) and not a.commit.endswith("+") and compare.has_same_code(a.run, b.run)
 
 
 def _other_clock(a: Row, b: Row) -> bool:
@@ -97,11 +143,13 @@ def _points(group: list[Entry]) -> dict[str, list[dict[str, Any]]]:
     lines: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
     firsts: dict[str, Row] = {}
     for i, entry in enumerate(group):
-        regressed = {verdict.row for verdict in entry.regressions}
+        regressed = {WHOLE if headline.is_profile(entry.run) else step.verdict.row for step in entry.failures}
         for label, row in followed(entry.run).items():
             point = {"x": round(WIDTH * (i + 0.5) / len(group), 1), "entry": entry, "regressed": label in regressed}
-            if (ms := record.time_ms(row)) and (line := _line_of(label, row, firsts)):
-                lines[line].append(point | {"ms": ms, "span": intervals.span(row), "timed": True})
+            if record.time_ms(row) and (line := _line_of(label, row, firsts)):
+                times = compare.times_ms(row)
+                span = timing.median_interval(times)
+                lines[line].append(point | {"ms": statistics.median(times), "span": span, "timed": True})
             elif label in regressed and lines.get(label):
                 ms = lines[label][-1]["ms"]
                 lines[label].append(point | {"ms": ms, "span": (ms, ms), "timed": False})
@@ -110,7 +158,7 @@ def _points(group: list[Entry]) -> dict[str, list[dict[str, Any]]]:
 
 def chart(group: list[Entry]) -> dict[str, Any] | None:
     """Lay out lines for the rows that regressed, then for the slowest, on a logarithmic axis."""
-    group = [entry for entry in group if entry.regressions or any(map(record.time_ms, followed(entry.run).values()))]
+    group = [entry for entry in group if entry.failures or any(map(record.time_ms, followed(entry.run).values()))]
     lines = _points(group)
     ranked = sorted(lines, key=lambda k: (any(p["regressed"] for p in lines[k]), lines[k][-1]["ms"]), reverse=True)
     shown = {label: lines[label] for label in ranked[:MOST_LINES]}
@@ -127,4 +175,22 @@ def chart(group: list[Entry]) -> dict[str, Any] | None:
         for point in points:
             point |= {"y": height(point["ms"]), "ends": list(map(height, point["span"]))}
     ticks = [(HEIGHT * (1 - step / 4), low * math.exp(span * step / 4)) for step in range(5)]
-    return {"entries": group, "lines": shown, "more": len(lines) - len(shown), "ticks": ticks}
+    named = range(len(group) - 1, -1, -math.ceil(len(group) / MOST_LABELS))
+    return {
+        "entries": group,
+        "lines": shown,
+        "more": len(lines) - len(shown),
+        "ticks": ticks,
+        "labels": [(WIDTH * (i + 0.5) / len(group), group[i]) for i in named],
+        "times": {(p["entry"].link, label): p["ms"] for label, points in shown.items() for p in points if p["timed"]},
+        "standing": _standing(group),
+    }
+
+
+def _standing(group: list[Entry]) -> str:
+    """Say where things stand in the newest run."""
+    newest = group[-1]
+    if not newest.steps:
+        return f"The newest run, {newest.name}, has no row that an earlier one has."
+    outcome = "fails the gate" if newest.failures else "has no regression"
+    return f"The newest run, {newest.name}, {outcome}. {(newest.failures or newest.steps)[0].sentence()}"

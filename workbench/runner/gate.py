@@ -2,12 +2,14 @@
 
 Each version lives in a process of its own, so both may be one package at two commits. A round starts a new pair of
 processes, since two processes of one program can differ by more than their replays do.
+
+On a CPU each computes on one thread. A pool's threads wait for one another at every op, so beside other work a replay
+takes up to twenty times as long, by the scheduler's luck, and that luck stays with a process.
 """
 
 import contextlib
 import dataclasses
 import functools
-import math
 import os
 import random
 import statistics
@@ -24,13 +26,14 @@ from workbench.core import interleave, kept, timing, wording
 from workbench.core.errors import WorkbenchError
 from workbench.core.host import hardware, lock, progress
 from workbench.core.record import Row
-from workbench.report import answers, intervals
+from workbench.report import answers
 from workbench.runner import factories
 from workbench.runner.worker import Worker, WorkerFailed
 
 ROUND_S = 1.0  # of turns, in each pair of processes
 TURN_MS = 2.0  # a turn is as many replays as take this long, and at least two
 START_TIMEOUT_S = 1800
+THREADS = ("OMP_NUM_THREADS", "PJRT_NPROC")  # of torch and BLAS, and of JAX
 
 Setup = Callable[[], Callable[[Row], Row]]  # runs in a worker, and gives the function that takes one turn
 
@@ -38,43 +41,41 @@ Setup = Callable[[], Callable[[Row], Row]]  # runs in a worker, and gives the fu
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     answer: answers.Answer
-    ratios: list[float]  # the new version's time over the old one's, in each round
+    before_ms: list[float]  # in each round
+    after_ms: list[float]
     min_effect: float
 
     @property
-    def ratio(self) -> float:
-        return statistics.geometric_mean(self.ratios)
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        margin = intervals.t_margin(self.ratios) if len(self.ratios) >= intervals.MIN_PROCESSES else math.inf
-        return self.ratio / margin, self.ratio * margin
+    def ratio(self) -> interleave.Ratio:
+        return interleave.time_ratio(self.before_ms, self.after_ms, paired=True)
 
     @property
     def verdict(self) -> str:
-        """As for two traces; or "not slower", where only a gain is left open."""
-        low, high = self.interval
-        found = interleave.verdict(self.ratio, low, high, self.min_effect)
-        return "not slower" if found == "ambiguous" and high <= 1 + self.min_effect else found
-
-    @property
-    def is_slower(self) -> bool:
-        """What the budget left unsettled goes by the best estimate, so that a slowdown does not pass for noise."""
-        return self.verdict == "slower" or (self.verdict == "ambiguous" and self.ratio > 1 + self.min_effect)
+        """slower, faster or same; "not slower", where only a gain is left open; or else unsettled."""
+        if len(self.before_ms) < interleave.MIN_PROCESSES:
+            return "unsettled"
+        found = self.ratio.verdict(self.min_effect)
+        if found != "ambiguous":
+            return found
+        return "not slower" if self.ratio.high <= 1 + self.min_effect else "unsettled"
 
     def sentence(self) -> str:
-        low, high = self.interval
-        rounds = wording.plural(len(self.ratios), "round")
-        if math.isinf(high):
-            speed = f"It takes {self.ratio:.3f} times as long, but {rounds} cannot settle that: raise the budget."
-        else:
-            state = {"same": "as fast", "ambiguous": "not settled within the budget"}.get(self.verdict, self.verdict)
-            least = max(self.min_effect, high / self.ratio - 1)
-            speed = (
-                f"It is {state}: it takes {self.ratio:.3f} times as long ({low:.3f} to {high:.3f}, {rounds}). "
-                f"The least change that this could have seen is {least:.0%}."
-            )
-        return f"{answers.sentence([self.answer])} {speed}"
+        ratio = self.ratio
+        before_ms = statistics.median(self.before_ms)
+        doubt = wording.plural(len(self.before_ms), "round")
+        if len(self.before_ms) >= interleave.MIN_PROCESSES:
+            doubt = f"{ratio.low:.3f} to {ratio.high:.3f}, {doubt}"
+        state = {"same": "It is as fast", "unsettled": "Its speed is unsettled"}.get(
+            self.verdict, f"It is {self.verdict}"
+        )
+        times = f"{wording.ms(before_ms)} to {wording.ms(before_ms * ratio.value)}"
+        return f"{answers.sentence([self.answer])} {state}: {times}, or {ratio.value:.3f} times as long ({doubt})."
+
+
+def threads() -> int:
+    """Return the number of CPU threads on which each version computes."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdecimal() and int(asked) else 1
 
 
 def gate(
@@ -83,23 +84,26 @@ def gate(
     """Add rounds until the interval of the ratio decides, or the budget is spent."""
     deadline = time.monotonic() + budget_s
     order = random.Random(0)
-    ratios: list[float] = []
+    before_ms: list[float] = []
+    after_ms: list[float] = []
     while True:
         began = time.monotonic()
         with _started(before, after) as workers:
-            if not ratios:
+            if not before_ms:
                 old, new = (worker.measure({"ask": "outputs"}, START_TIMEOUT_S)["outputs"] for worker in workers)
                 answer = answers.judge("the model", old, new, tolerance)
-            ratios.append(_round(workers, order))
-        outcome = Outcome(answer, list(ratios), min_effect)
-        progress.say(f"round {len(ratios)}: {ratios[-1]:.3f} times the time")
-        if outcome.verdict != "ambiguous" or 2 * time.monotonic() - began > deadline:
+            ms, ratio = _round(workers, order)
+        before_ms.append(ms)
+        after_ms.append(ms * ratio)
+        progress.say(f"round {len(before_ms)}: {ratio:.3f} times the time")
+        outcome = Outcome(answer, before_ms, after_ms, min_effect)
+        if outcome.verdict != "unsettled" or 2 * time.monotonic() - began > deadline:
             return outcome
 
 
 @contextlib.contextmanager
 def _started(before: Setup, after: Setup) -> Iterator[list[Worker]]:
-    workers = [Worker(), Worker()]
+    workers = [Worker(dict.fromkeys(THREADS, str(threads()))) for _ in range(2)]
     try:
         for worker, setup in zip(workers, (before, after), strict=True):
             worker.start(setup, START_TIMEOUT_S)
@@ -111,15 +115,15 @@ def _started(before: Setup, after: Setup) -> Iterator[list[Worker]]:
             worker.stop()
 
 
-def _round(workers: list[Worker], order: random.Random) -> float:
-    """Return the median, over pairs of turns in random order, of the new time over the old."""
-    ratios: list[float] = []
+def _round(workers: list[Worker], order: random.Random) -> tuple[float, float]:
+    """Take pairs of turns, each in random order. Return the old version's time, and the new one's over it."""
+    times: tuple[list[float], list[float]] = ([], [])
     end = time.monotonic() + ROUND_S
-    while len(ratios) < interleave.MIN_PAIRS or time.monotonic() < end:
+    while len(times[0]) < interleave.MIN_PAIRS or time.monotonic() < end:
         turn = {"ask": "turn", "core": order.randrange(1 << 16)}
-        ms = {side: workers[side].measure(turn, START_TIMEOUT_S)["ms"] for side in order.sample((0, 1), 2)}
-        ratios.append(ms[1] / ms[0])
-    return statistics.median(ratios)
+        for side in order.sample((0, 1), 2):
+            times[side].append(workers[side].measure(turn, START_TIMEOUT_S)["ms"])
+    return statistics.median(times[0]), interleave.time_ratio(*times, paired=True).value
 
 
 def turns_of(trace: Any) -> Callable[[Row], Row]:
@@ -184,7 +188,8 @@ def _load(spec: str, device: str, dtype: str | None, trees: tuple[Path, Path] | 
             _put_first(file, trees[0] if trees else file.parent)
         model, args, kwargs = factories.call_model(spec, {}, {})
         inputs = kwargs or args
-    sessions = Sessions.of(model, inputs, device, None, None)
+    options = {"threads": threads()} if frameworks.is_onnx(spec) else {}  # onnxruntime reads no variable
+    sessions = Sessions.of(model, inputs, device, None, None, **options)
     adapter, _ = variants.to_run(model, inputs, sessions, variants.Options.parse(dtype, None))
     trace = adapter.capture()
     if trace is None:

@@ -28,15 +28,16 @@ class WorkerFailed(Exception):
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
         self.pipe, far_end = connection.Pipe()
         self.device: hardware.Device | None = None  # as the worker's session saw it
         self.idle = True
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         locks = lock.descriptors()
+        inherited = {lock.INHERITED: json.dumps(locks), "PYTHONPATH": os.pathsep.join(sys.path)}
         self.process = subprocess.Popen(
             [sys.executable, "-c", "from workbench.runner.worker import serve; serve()", str(far_end.fileno())],
-            env=os.environ | {lock.INHERITED: json.dumps(locks), "PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | inherited | dict(variables or {}),
             pass_fds=[far_end.fileno(), *locks.values()],
             stdin=subprocess.DEVNULL,
             stdout=self.log,

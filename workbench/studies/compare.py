@@ -6,10 +6,11 @@ from typing import Annotated
 
 import pydantic
 
-from workbench.core import display
+from workbench.core import display, wording
+from workbench.core.host import provenance
 from workbench.core.host.settings import AnyPath
 from workbench.core.record import Record, Row
-from workbench.report import answers, compare_text, plots, runs
+from workbench.report import answers, compare, compare_text, headline, plots, runs
 from workbench.report import sides as choosing
 from workbench.report.answers import Answer
 from workbench.report.compare import Verdict
@@ -34,18 +35,24 @@ class Params(parameters.Params):
 
 
 def sides(run: Run[Params]) -> tuple[Path, Path]:
-    """The runs that `a` and `b` name, or their defaults."""
+    """Return the runs that `a` and `b` name, or their defaults. The record then names both, and B's model."""
     p = run.params
-    run.record["weights"] = None  # a comparison has none of its own
     roots = [root for root in (p.out, runs.default_root()) if root is not None]
     measured = [root for root in roots if any(folder.parent.name != "compare" for folder in runs.folders(root))]
-    return choosing.choose(p.a, p.b, (measured or roots)[0])
+    a, b = choosing.choose(p.a, p.b, (measured or roots)[0])
+    after = compare.read(b)
+    run.record["params"] |= {"a": provenance.from_root(a), "b": provenance.from_root(b)}
+    run.record |= {name: after[name] for name in ("implementation", "weights")}
+    run.summary["model"] = headline.model_of(after) or None
+    run.save()
+    return a, b
 
 
 def side_table(a: Record, b: Record) -> display.Table:
     def facts(run: Record) -> Row:
         named = {name: run.get(name) for name in ("study", "id", "implementation", "weights")}
-        place = {"device": run["device"].get("name"), "commit": run.get("environment", {}).get("commit")}
+        place = {"device": run["device"].get("name"), "commit": provenance.commit_of(run)}
+        named["implementation"] = wording.who(run)
         return named | run.get("params", {}) | place
 
     before = facts(a)
@@ -57,7 +64,7 @@ def side_table(a: Record, b: Record) -> display.Table:
 def row(verdict: Verdict, fail_on_regression: bool) -> Row:
     fields = dataclasses.asdict(verdict)
     if fail_on_regression and verdict.failure:
-        fields |= {"status": "wrong", "reason": verdict.failure}
+        fields |= {"status": "wrong" if verdict.regression else "undecided", "reason": verdict.failure}
     return fields
 
 
@@ -91,17 +98,17 @@ def ratios(verdicts: list[Verdict], min_effect: float) -> plots.Plot | None:
     shown = [item for item in timed if item in largest]
     if not shown:
         return None
-    fig, ax = plots.figure(height=1.4 + 0.26 * len(shown))
+    fig, ax = plots.figure(height=1.4 + 0.4 * len(shown))
     ax.axvspan(1 / (1 + min_effect), 1 + min_effect, color=plots.GREY, alpha=0.15, linewidth=0)
     ax.axvline(1, color="black", linewidth=0.8)
     for y, (v, ratio, low, high) in enumerate(shown):
         ax.errorbar(
             ratio, y, xerr=[[max(ratio - low, 0)], [max(high - ratio, 0)]], fmt="o", color=COLOURS[v.verdict], capsize=3
         )
-    ax.set_yticks(range(len(shown)), [f"{v.row}: {v.verdict}" for v, *_ in shown])
+    ax.set_yticks(range(len(shown)), [f"{v.row}\n{compare_text.state(v)}" for v, *_ in shown])
     ax.set(
         ylim=(len(shown) - 0.4, -0.6),
-        xlabel="B's time over A's, with its interval; a change within the band does not count",
+        xlabel="B's time over A's; a change within the band does not count",
     )
     ax.set_title("Each row's change" if len(shown) == len(timed) else f"The {len(shown)} largest changes")
     return fig

@@ -1,11 +1,14 @@
-"""Run two versions of a model in turns, and exit 1 if the new one is slower or gives other answers."""
+"""Run two versions in turns, and exit 1 if the new one is slower or gives other answers, or 3 if that is unsettled."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
+from workbench.core import wording
 from workbench.core.errors import WorkbenchError
 from workbench.runner import gate
+
+UNSETTLED = 3  # the exit status; argparse has 2
 
 
 def main(words: Sequence[str]) -> int:
@@ -25,12 +28,16 @@ def main(words: Sequence[str]) -> int:
             raise WorkbenchError(f"{flag} {value:g} is not a fraction: 0.05 is 5%")
     limits = {"budget_s": args.budget_s, "min_effect": args.min_effect, "tolerance": args.tolerance}
     outcome = gate.gate_models(args.before, args.after, args.device, args.dtype, **limits)
-    print(outcome.sentence())
+    print(outcome.sentence(), f"Each version had {wording.plural(gate.threads(), 'CPU thread')} (OMP_NUM_THREADS).")
     failures = {
         "the answers have changed": outcome.answer.verdict != "unchanged" and not args.allow_change,
-        "it is slower": outcome.is_slower,
-        "too few rounds fit in the budget": len(outcome.ratios) < gate.intervals.MIN_PROCESSES,
+        "it is slower": outcome.verdict == "slower",
     }
     for failure in filter(failures.get, failures):
         print(f"the gate fails: {failure}", file=sys.stderr)
-    return int(any(failures.values()))
+    if any(failures.values()):
+        return 1
+    if outcome.verdict == "unsettled":
+        print("the gate is unsettled: raise --budget-s, or stop other work on this host", file=sys.stderr)
+        return UNSETTLED
+    return 0

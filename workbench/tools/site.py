@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench.core import record
+from workbench.core import record, wording
 from workbench.core.errors import WorkbenchError
 from workbench.core.host import files
-from workbench.report import anonymous, headline, page, runs, trends
+from workbench.report import anonymous, headline, page, profile_gate, runs, trends
 
 MARKER = ".workbench-site"
 PROFILES = (".csv", ".json", ".gz")
@@ -56,21 +56,27 @@ def build(root: Path, site: Path, hide: bool) -> int:
         size=(trends.WIDTH, trends.HEIGHT),
         answers=headline.three,
         subject=_subject,
+        who=wording.who,
+        ms=wording.ms,
+        time_ms=lambda run: record.time_ms(headline.row_of(run)),
     )
     files.write_atomic(site / "index.html", index)
     return len(entries)
 
 
 def _subject(run: record.Record) -> str:
-    """Say what a run was of: the file that it read, or else the parameters that set its work."""
+    """Say what a run was of: the file that it read, or its model, or else the parameters that set its work."""
     read = [Path(value).name for value in run["params"].values() if str(value).endswith(PROFILES)]
-    return ", ".join(read or (str(value) for value in run["work"].values() if value is not None))
+    work = ", ".join(str(value) for value in run["work"].values() if value is not None)
+    return ", ".join(read) or headline.model_of(run) or work
 
 
 def _hide(entry: trends.Entry, publisher: anonymous.Publisher) -> None:
     rows = record.by_label(entry.run["rows"], entry.run["row_key"])
-    for verdict in [] if headline.is_profile(entry.run) else entry.regressions:
-        verdict.row = publisher.label(verdict.row, rows.get(verdict.row, {}), entry.run)
+    for verdict in (step.verdict for step in entry.steps):
+        if verdict.row not in (trends.WHOLE, profile_gate.WHOLE):
+            verdict.row = publisher.label(verdict.row, rows.get(verdict.row, {}), entry.run)
+        verdict.reason = "the reason is left out"
     entry.run = publisher.publish(entry.run)
 
 

@@ -24,7 +24,7 @@ class Source(TypedDict):
 
 
 def of_notebook(path: Path) -> Source:
-    return {"file": _short(path), "commit": git_commit(path), "argv": None, "about": None}
+    return {"file": from_root(path), "commit": git_commit(path), "argv": None, "about": None}
 
 
 def of_script() -> Source | None:
@@ -34,9 +34,9 @@ def of_script() -> Source | None:
     if file is None or not Path(file).is_file():
         return None
     path = Path(file).absolute()
-    start = ["-m", main.__spec__.name.removesuffix(".__main__")] if main.__spec__ else [_short(path)]
+    start = ["-m", main.__spec__.name.removesuffix(".__main__")] if main.__spec__ else [from_root(path)]
     argv = [*start, *sys.argv[1:]]
-    return {"file": _short(path), "commit": git_commit(path), "argv": argv, "about": inspect.getdoc(main)}
+    return {"file": from_root(path), "commit": git_commit(path), "argv": argv, "about": inspect.getdoc(main)}
 
 
 def without_secrets(source: Source | None, params: Mapping[str, Any]) -> Source | None:
@@ -60,7 +60,7 @@ def without_secrets(source: Source | None, params: Mapping[str, Any]) -> Source 
     return {**source, "argv": argv}
 
 
-def _short(path: Path) -> str:
+def from_root(path: Path) -> str:
     path = path.absolute()
     root = files.project_root()
     return str(path.relative_to(root) if path.is_relative_to(root) else path)
@@ -71,6 +71,12 @@ def implementation(source: Source | None) -> str:
     if source is None:
         return "unsaved code"
     return f"{source['file']}@{source['commit']}" if source["commit"] else source["file"]
+
+
+def commit_of(record: Mapping[str, Any]) -> str | None:
+    """Return the commit of the code under test: a port's, or else the source file's, or else the workbench's."""
+    commits = [(record.get(name) or {}).get("commit") for name in ("source", "environment")]
+    return (record["implementation"] or "").partition("@")[2] or commits[0] or commits[1]
 
 
 def command(record: Mapping[str, Any]) -> str | None:
