@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import io
+import itertools
 import json
 import os
 import shutil
@@ -12,10 +13,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import nbformat
 import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
 
 from workbench.core.errors import WorkbenchError
 from workbench.runner import parameters
@@ -169,3 +173,24 @@ def advice_adds_up(profile):
     assert exact.gain_ms.sum() <= (profile.span_ms - (profile.floor_ms or 0)) * (1 + 1e-9)
     assert advice.gain_ms.sum() <= profile.span_ms * (1 + 1e-9)
     assert list(advice.change.str.contains("changes the answers")) == list(advice.changes_answers)
+
+
+def text_faults(fig):
+    """The texts of a plot that are clipped by its edge, or that overlap another."""
+    canvas = FigureCanvasAgg(fig)
+    boxes = {}
+    draw = Text.draw
+
+    def noted(text, renderer):
+        draw(text, renderer)
+        if text.get_visible() and text.get_text().strip():
+            boxes[text] = Text.get_window_extent(text, renderer).padded(-1)
+
+    canvas.draw()  # which settles the layout
+    with mock.patch.object(Text, "draw", noted):
+        canvas.draw()
+    clipped = [
+        text.get_text() for text, box in boxes.items() if not all(fig.bbox.contains(*xy) for xy in box.corners())
+    ]
+    pairs = itertools.combinations(boxes, 2)
+    return clipped + [(a.get_text(), b.get_text()) for a, b in pairs if boxes[a].overlaps(boxes[b])]

@@ -152,7 +152,7 @@ def test_what_a_kernel_shows_and_its_report_keeps(kernel):
     kernel.run("print('scratch work')", cellId="scratch")
     kernel.run("a typo")
     kernel.run(
-        "run.warn('take care'); __import__('workbench.progress').progress.say('half way')", deletedCells=["scratch"]
+        "run.warn('take care'); __import__('workbench').core.host.progress.say('half way')", deletedCells=["scratch"]
     )
     assert [re.sub("'", "", output["data"]["text/plain"]) for output in kernel.shown] == [
         "half way",

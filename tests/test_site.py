@@ -159,7 +159,9 @@ def marked(*records):
 
 
 def test_a_creep_within_the_noise_of_each_step_is_marked():
-    slower, (chart,) = marked(*(run(timed("x", 10 * 1.12**i, spread=0.2)) for i in range(8)))
+    slower, (chart,) = marked(
+        *(run(timed("x", 10 * 1.12**i, spread=0.2), implementation=f"port@{i}") for i in range(8))
+    )
     assert slower == [4]  # the first that is beyond the quarter by which one round may differ
     assert all(point["span"][0] < point["ms"] < point["span"][1] for point in chart["lines"]["x"])
     assert marked(*(run(timed("x", 10 + i % 2, spread=0.2)) for i in range(8)))[0] == []

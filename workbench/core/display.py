@@ -9,10 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from workbench.core import wording
 from workbench.core.errors import WorkbenchError, near_miss
-from workbench.core.host import progress
 
 MOST_ROWS = 1000
+PROSE = 30  # letters, from which a cell may wrap
+UNITS = {"bytes": wording.size, "flops": wording.flops}  # by the last word of a column's name
 Rows: TypeAlias = pd.DataFrame | Iterable[Mapping[str, Any]]
 
 
@@ -28,6 +30,16 @@ def number(value: Any) -> str:
         x = float(value)
         return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.6f}" if 0.99 < x < 1 else f"{x:.4g}"
     return ", ".join(map(number, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def cell_text(column: Any, value: Any) -> str:
+    """Write a value as `number` does, or in units if its column holds bytes or FLOPs."""
+    in_units = UNITS.get(str(column).rpartition("_")[2])
+    return (
+        in_units(float(value))
+        if in_units and isinstance(value, int | float | np.number) and value > 0
+        else number(value)
+    )
 
 
 class Table(pd.DataFrame):
@@ -69,23 +81,28 @@ def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
     names = _shown(rows)
     rules = [":--" if any(isinstance(row.get(name), str | list) for row in rows) else "--:" for name in names]
     lines = [list(map(markdown_text, names)), rules]
-    lines += [[markdown_text(number(row.get(name))) for name in names] for row in rows]
+    lines += [[markdown_text(cell_text(name, row.get(name))) for name in names] for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _html(names: Sequence[Any], lines: Sequence[Sequence[Any]]) -> str:
     sides = ["left" if any(isinstance(line[i], str | list) for line in lines) else "right" for i in range(len(names))]
+    head = [
+        f'<th style="text-align:{side}">{html.escape(number(name))}</th>'
+        for name, side in zip(names, sides, strict=True)
+    ]
+    body = [f"<tr>{''.join(map(_cell, names, sides, line))}</tr>" for line in lines]
+    return f"<table><thead><tr>{''.join(head)}</tr></thead><tbody>{''.join(body)}</tbody></table>"
 
-    titles = [html.escape(number(name)) for name in names]
-    head = "".join(f'<th style="text-align:{side}">{title}</th>' for title, side in zip(titles, sides, strict=True))
-    # On a phone, a report shows each row of a wide table as a block, with its values under these labels.
-    starts = [f'<td style="text-align:{side}" data-label="{title}">' for title, side in zip(titles, sides, strict=True)]
-    body = []
-    for line in lines:
-        cells = [f"{start}{html.escape(number(value))}</td>" for start, value in zip(starts, line, strict=True)]
-        body.append(f"<tr>{''.join(cells)}</tr>")
-    kind = "wide" if len(names) > 3 else "narrow"
-    return f'<table class="{kind}"><thead><tr>{head}</tr></thead><tbody>{"".join(body)}</tbody></table>'
+
+def _cell(column: Any, side: str, value: Any) -> str:
+    text = cell_text(column, value)
+    attributes = f'style="text-align:{side}"'
+    if text != number(value):
+        attributes += f' data-value="{value}"'  # which a report sorts by
+    if len(text) > PROSE:
+        attributes += ' class="prose"'
+    return f"<td {attributes}>{html.escape(text)}</td>"
 
 
 def table(rows: Rows, *columns: str) -> Table:
@@ -134,7 +151,7 @@ class Caption(str):
 
 
 class Hint(str):
-    """How to turn on a step that did not run. A report leaves it out."""
+    """For the notebook's user, such as how to turn on a step that did not run. A report leaves it out."""
 
-    def _repr_mimebundle_(self, **_: object) -> tuple[dict[str, str], dict[str, bool]]:
-        return {"text/html": Caption(self)._repr_html_()}, {progress.MARK: True}
+    def _repr_html_(self) -> str:
+        return f'<p class="hint" style="font-size:0.85em;opacity:0.7">{html.escape(self)}</p>'

@@ -11,7 +11,7 @@ from workbench.core.display import Table
 from workbench.core.timeline import Timeline
 from workbench.profiles import modules, tables
 
-COLUMNS = ["issue", "gain_ms", "changes_answers", "ops", "evidence", "change"]
+COLUMNS = ["issue", "gain_ms", "change", "evidence", "ops", "changes_answers"]
 LEAST_SHARE = 0.005  # of the busy time, for a gain to be listed
 NEAR_ROOF = 0.65  # of the bandwidth or the peak rate, beyond which tuning has little to give
 MODULE_PARTS = 3  # the last of a path, which name a module in the advice
@@ -108,7 +108,7 @@ def table(found: Iterable[Advice], ops: pd.DataFrame) -> Table:
         lambda parts: modules.joined(parts[-MODULE_PARTS:]).removeprefix("*.") if parts else ""
     )
     rows = [
-        (one.issue, one.gain_us / 1e3, one.changes_answers, _named(one.ops, paths), one.evidence, one.change)
+        (one.issue, one.gain_us / 1e3, one.change, one.evidence, _named(one.ops, paths), one.changes_answers)
         for one in found
     ]
     return Table(rows, columns=COLUMNS)

@@ -56,7 +56,7 @@ def lead_of(name: str, verdict: Verdict) -> str:
     if verdict.too_few and verdict.verdict in ("slower", "faster"):
         speed = f"provisionally {speed}"
     if verdict.result:
-        return f"{name} is {speed} and {verdict.result}: {times}"
+        return f"{name} is {speed}, and is {verdict.result}: {times}"
     return f"{name} is {speed}: {times}; it was not checked"
 
 

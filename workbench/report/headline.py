@@ -9,6 +9,10 @@ from workbench.core.record import Record, Row
 
 MAIN_COLUMNS = ("median_ms", "device_us", "x_floor", "floor_ms", "unfused_ms", "floor_us", "rel_l2", "verdict", "ratio")
 MOST_ROWS = 20
+FLOOR = (
+    "A floor is the least time that the work could take on a device: the longer of moving its data through memory "
+    "once, and of doing its matmuls at the peak rate. It is predicted, not measured."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +44,7 @@ def is_profile(run: Record) -> bool:
 
 def subject(run: Record) -> str:
     """Name the result that the three answers are of."""
-    row = row_of(run)
+    row = {} if is_profile(run) else row_of(run)  # a profile's finding names its profiler
     label = row.get("of") or " ".join(_key_field(name, row[name]) for name in run["row_key"] if row.get(name))
     return "; ".join(filter(None, [label, row.get("measured_by")]))
 
@@ -132,7 +136,8 @@ def _verdict(run: Record, row: Row) -> Answer:
         return Answer("Result", "emulated only" if emulated else "not checked")
     if (error := _number(row, "rel_l2")) is not None:
         value = "emulated only" if row.get("numerics") == "emulated" else "right"
-        return Answer("Result", value, f"relative error {error:.2g} against the reference")
+        dtype = f" in {row['dtype']}" if row.get("dtype") else ""
+        return Answer("Result", value, f"relative error {wording.share(error)}{dtype}, against the reference")
     return Answer("Result", "right", f"in {wording.plural(len(native), 'row')} that were checked")
 
 
@@ -145,6 +150,8 @@ def main_table(run: Record) -> list[Row]:
     columns = [name for name in MAIN_COLUMNS if any(row.get(name) is not None for row in rows)]
     if not columns:  # a study with figures of its own
         columns = list(dict.fromkeys(name for row in rows for name in row if _number(row, name) is not None))
+    if len({row["floor_device"] for row in rows if row.get("floor_device")}) > 1:
+        columns.insert(columns.index("floor_ms") + 1, "floor_device")
     shown = (*columns[: len(MAIN_COLUMNS)], "status")
     return [{"row": row["row"]} | {name: row.get(name) for name in shown} for row in rows]
 

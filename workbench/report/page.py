@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+import html
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ from workbench.report import headline
 
 LEFT_OUT = "no-report"  # a cell's tag
 CONTENTS_FROM = 5  # sections
+PARAGRAPH = re.compile(r'(<p class="(note|warning|hint)"[^>]*>)([^<]*)</p>')  # as `display` writes them
 TEMPLATE_FOLDER = Path(__file__).parent / "templates"
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(TEMPLATE_FOLDER), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -62,17 +64,17 @@ def to_markdown(run: record.Record) -> str:
         figures = {answer.question: answer.value for answer in three}
         parts.append(display.markdown_table([figures, {answer.question: answer.detail for answer in three}]))
         parts.append(text(f"These figures are of: {subject}.") if (subject := headline.subject(run)) else "")
-    parts.append(text(rest))
+    parts += [_floor_note(run), text(rest)]
     if table := headline.main_table(run):
         parts.append(display.markdown_table(table))
     if len(table) < len(run["rows"]):
         parts.append(f"These are {len(table)} of {len(run['rows']):,} rows; rows.csv has them all.")
-    conditions = f"{run['study']} on {wording.where(run)}: {wording.who(run)}"
+    conditions = f"{headline.model_of(run) or run['study']} on {wording.where(run)}: {wording.who(run)}"
     if run["weights"]:
         conditions += f", {wording.weights(run)}"
     if run["warnings"]:
         conditions += f"; the report has {wording.plural(len(run['warnings']), 'warning')}"
-    parts.append(text(f"{conditions}. Floors and unfused estimates are predicted."))
+    parts.append(text(f"{conditions}."))
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -82,7 +84,7 @@ def render(run: record.Record, notebook: Mapping[str, Any] | None = None) -> str
     if cells and about is not None and cells[0]["cell_type"] == "markdown":
         cells[0] = {**cells[0], "source": about}
         about = None
-    blocks = [block for section in _sections(cells) for block in section]
+    blocks = [block for section in _sections(cells, run) for block in section]
     if about:
         blocks.insert(0, {"kind": "prose", "html": Markup(markdown(about))})
     if run["rows"] and (not notebook or not run.get("finding")):  # no cell has shown them
@@ -95,6 +97,10 @@ def render(run: record.Record, notebook: Mapping[str, Any] | None = None) -> str
     return TEMPLATES.get_template("report.html").render(
         run=run,
         title=title,
+        model=headline.model_of(run),
+        floor_note=_floor_note(run),
+        wording=wording,
+        cell_text=display.cell_text,
         lead=headline.lead(run.get("finding")),
         answers=headline.three(run),
         subject=headline.subject(run),
@@ -106,6 +112,11 @@ def render(run: record.Record, notebook: Mapping[str, Any] | None = None) -> str
         script=Markup(TABLES_SCRIPT),
         script_hash=TABLES_HASH,
     )
+
+
+def _floor_note(run: record.Record) -> str:
+    has_floor = "floor" in (run.get("finding") or "") or any(row.get("floor_ms") for row in run["rows"])
+    return headline.FLOOR if has_floor or headline.three(run) else ""
 
 
 def _title(run: record.Record, cells: list[Mapping[str, Any]]) -> tuple[str, str | None]:
@@ -127,19 +138,19 @@ def _reached(cells: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     return cells[: ran[-1] + 1] if ran and ran[-1] != code[-1] else cells
 
 
-def _sections(cells: list[Mapping[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    """The blocks under each heading. A section whose code showed nothing did not apply to this run, and is left out."""
+def _sections(cells: list[Mapping[str, Any]], run: record.Record) -> Iterator[list[dict[str, Any]]]:
+    """The blocks under each heading. A section whose code showed nothing new is left out."""
     sections: list[list[dict[str, Any]]] = [[]]
     for cell in cells:
         if cell["cell_type"] == "markdown" and "".join(cell["source"]).startswith("## "):
             sections.append([])
-        sections[-1] += _blocks(cell)
+        sections[-1] += _blocks(cell, run)
     for index, blocks in enumerate(sections):
         if index == 0 or {block["kind"] for block in blocks} - {"heading", "prose"} != {"code"}:
             yield blocks
 
 
-def _blocks(cell: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _blocks(cell: Mapping[str, Any], run: record.Record) -> Iterator[dict[str, Any]]:
     source = "".join(cell["source"])
     if cell["cell_type"] == "markdown":
         if heading := re.match(r"## (.*)\n*", source):
@@ -153,21 +164,36 @@ def _blocks(cell: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         if progress.MARK in output.get("metadata", {}):
             continue
         data = {kind: "".join(value) for kind, value in output.get("data", {}).items() if not isinstance(value, dict)}
-        if output["output_type"] == "error" and output["traceback"]:  # run.stop leaves an empty one
-            yield {"kind": "error", "text": re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(output["traceback"]))}
+        if output["output_type"] == "error":
+            if output["traceback"] and output["evalue"] != run.get("error"):  # run.stop leaves an empty one
+                yield {"kind": "error", "text": re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(output["traceback"]))}
         elif output.get("name") == "stdout":  # stderr is progress
             yield {"kind": "text", "text": "".join(output["text"])}
         elif "image/png" in data:
-            narrow = output.get("metadata", {}).get("image/png", {}).get("narrow")
+            width = output.get("metadata", {}).get("image/png", {}).get("width")
             yield {
                 "kind": "image",
                 "png": data["image/png"].strip(),
-                "narrow": narrow,
+                "width": width,
                 "text": data.get("text/plain", ""),
             }
         elif "text/html" in data:
-            yield {"kind": "output", "html": Markup(data["text/html"])}
+            if shown := PARAGRAPH.sub(lambda paragraph: _unsaid(paragraph, run), data["text/html"]):
+                yield {"kind": "output", "html": Markup(shown)}
         elif "text/markdown" in data:
             yield {"kind": "output", "html": Markup(markdown(data["text/markdown"]))}
         elif "text/plain" in data:
             yield {"kind": "text", "text": data["text/plain"]}
+
+
+def _unsaid(paragraph: re.Match[str], run: record.Record) -> str:
+    """Return a cell's paragraph without what the report's head has said. A hint is for the notebook's user alone."""
+    start, kind, text = paragraph[1], paragraph[2], html.unescape(paragraph[3])
+    if kind == "hint" or "the head of the report" in text:
+        return ""
+    if kind == "warning":
+        warning = text.removeprefix("Warning: ").removesuffix(".")
+        return "" if any(said.endswith(warning) for said in run["warnings"]) else paragraph[0]
+    finding = wording.sentences(run.get("finding") or "")
+    left = " ".join(sentence for sentence in wording.sentences(text) if sentence not in finding)
+    return f"{start}{html.escape(left)}</p>" if left else ""

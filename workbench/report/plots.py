@@ -1,11 +1,8 @@
 """The plots that several studies share, and the style of all. A function returns a figure, which a cell shows."""
 
-import base64
-import contextlib
 import functools
 import io
 import textwrap
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -22,12 +19,13 @@ from workbench.core import display, record, wording
 from workbench.core.roofline import Ceilings
 from workbench.core.timing import Timing
 from workbench.core.work import Work
-from workbench.report import phone
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
 MOST_BARS = 40
 MOST_TAP_NAMES = 70
+NARROW = 5.4  # inches: a plot this wide can be read whole on a phone, where a wider one scrolls
+LETTERS = 26  # in a line of a name beside such a plot
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = (
@@ -71,35 +69,22 @@ class Plot(Figure):
             super().savefig(*args, **options)
 
     def png(self) -> bytes:
-        return _png(self, dpi=160)
+        png = io.BytesIO()
+        self.savefig(png, format="png", dpi=180)
+        return png.getvalue()
 
-    def _repr_png_(self) -> tuple[bytes, dict[str, int | str]]:
-        """The metadata holds a second picture, which a report shows on a phone."""
-        metadata: dict[str, int | str] = {"width": int(self.get_figwidth() * 96)}
-        # A user's own artists may not copy, or not fit: the wide picture then serves for both.
-        with (
-            matplotlib.rc_context(STYLE),
-            warnings.catch_warnings(action="error", category=UserWarning),
-            contextlib.suppress(Exception),
-        ):
-            metadata["narrow"] = base64.b64encode(_png(phone.narrow(self), dpi=180)).decode()
-        return self.png(), metadata
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return self.png(), {"width": int(self.get_figwidth() * 96)}
 
     def __repr__(self) -> str:
         titles = [ax.get_title("left") or ax.get_title() for ax in self.axes]
         return "; ".join(filter(None, titles)) or "a plot"
 
 
-def _png(fig: Figure, dpi: int) -> bytes:
-    png = io.BytesIO()
-    fig.savefig(png, format="png", dpi=dpi)
-    return png.getvalue()
-
-
-def figure(columns: int = 1, height: float = 3.4, rows: int = 1, **options: Any) -> tuple[Plot, Any]:
-    """A figure as wide as the report, and its axes. matplotlib's global settings stay as they are."""
+def figure(columns: int = 1, height: float = 3.4, rows: int = 1, width: float = 9, **options: Any) -> tuple[Plot, Any]:
+    """Make a figure, by default as wide as the report, and its axes. matplotlib's settings stay as they are."""
     with matplotlib.rc_context(STYLE):
-        fig = Plot(figsize=(9, height), layout="constrained")
+        fig = Plot(figsize=(width, height), layout="constrained")
         return fig, fig.subplots(rows, columns, **options)
 
 
@@ -113,7 +98,9 @@ def styled(draw: Callable[Args, Result]) -> Callable[Args, Result]:
             if isinstance(fig, Figure):
                 for ax in fig.axes:
                     if isinstance(ax.xaxis.get_major_locator(), ticker.AutoLocator) and ax.get_xlim()[1] >= 1000:
-                        ax.locator_params(axis="x", nbins=max(8 // len(fig.axes), 2))  # long numbers would collide
+                        ax.locator_params(
+                            axis="x", nbins=max(int(fig.get_figwidth() - 1) // len(fig.axes), 2)
+                        )  # or they collide
                     ax.get_xticklabels()  # which makes them
                     ax.get_yticklabels()
                 for text in fig.findobj(Text):
@@ -133,7 +120,7 @@ def log_scale(ax: Axes, which: str = "xy", base: int = 10) -> None:
         def minor(value: float, _: int, axis: Any = axis) -> str:
             low, high = sorted(axis.get_view_interval())
             digit = f"{value:e}"[0]
-            return _plain(value) if high < 4 * low or (high < 50 * low and digit in "25") else ""
+            return _plain(value) if high < 2.5 * low or (high < 30 * low and digit in "25") else ""
 
         axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: _plain(value)))
         axis.set_minor_formatter(ticker.FuncFormatter(minor))
@@ -161,6 +148,12 @@ def bars(
     ax.set_xlabel(unit)
     ax.margins(x=0.2)
     ax.grid(axis="y", visible=False)
+
+
+def wrapped(name: str) -> str:
+    """Fit a name into two short lines, so that it leaves room for its plot."""
+    lines = textwrap.wrap(name, LETTERS)
+    return "\n".join(lines) if len(lines) <= 2 else f"{lines[0]}\n…{name[1 - LETTERS :]}"
 
 
 def _numbers(frame: pd.DataFrame, column: str) -> np.ndarray:
@@ -191,7 +184,7 @@ def time_against_floor(frame: pd.DataFrame, by: Sequence[str] = ()) -> Plot | No
         return None
     title = "Time against the floor"
     if len(frame) > MOST_BARS:
-        title += f": the last {MOST_BARS} of {len(frame):,} rows"
+        title += f":\nthe last {MOST_BARS} of {len(frame):,} rows"
         frame = frame.tail(MOST_BARS)
     median, floor, unfused, x_floor = (
         _numbers(frame, name) for name in ("median_ms", "floor_ms", "unfused_ms", "x_floor")
@@ -201,7 +194,9 @@ def time_against_floor(frame: pd.DataFrame, by: Sequence[str] = ()) -> Plot | No
     spread = np.stack([median - low, high - median])
     y = np.arange(len(frame))
 
-    fig, ax = figure(height=1.5 + 0.42 * len(frame))
+    labels = list(map(wrapped, _labels(frame, by)))
+    lines = 2 + any("\n" in label for label in labels)
+    fig, ax = figure(height=1.6 + 0.2 * lines * len(frame), width=NARROW)
     ends = np.fmax(np.fmax(high, floor), unfused)
     wide_range = np.nanmax(ends) > 50 * np.nanmin(ends)
     if not np.isnan(median).all():
@@ -214,7 +209,6 @@ def time_against_floor(frame: pd.DataFrame, by: Sequence[str] = ()) -> Plot | No
         ax.plot(floor, y, "|", color="black", ms=18, mew=2.5, label="floor (predicted)")
     if not np.isnan(unfused).all():
         ax.plot(unfused, y, "D", color=RED, mfc="none", ms=6, mew=1.3, label="unfused estimate (predicted)")
-    labels = _labels(frame, by)
     for i in y:
         labels[i] += f"\nfloor {wording.ms(floor[i])}" if np.isnan(median[i]) else f"\n{wording.ms(median[i])}"
         if not np.isnan(x_floor[i]):
@@ -226,7 +220,7 @@ def time_against_floor(frame: pd.DataFrame, by: Sequence[str] = ()) -> Plot | No
     ax.set_yticks(y, labels, fontsize=9)
     ax.set(xlabel="ms", ylim=(len(frame) - 0.4, -0.6), title=title)
     ax.grid(axis="y", visible=False)
-    fig.legend(loc="outside lower center", ncols=3)
+    fig.legend(loc="outside lower center", ncols=2, fontsize=9)
     return fig
 
 
@@ -248,7 +242,7 @@ def error_by_depth(frame: pd.DataFrame) -> Plot | None:
     limits = _numbers(taps, "limit")
     least = limits[limits > 0].min() / 10 if (limits > 0).any() else errors[errors > 0].min(initial=1e-6)
     place = {tap: i for i, tap in enumerate(taps.tap)}
-    fig, ax = figure(height=1.7 + 0.19 * min(len(taps), MOST_TAP_NAMES))
+    fig, ax = figure(height=2.1 + 0.19 * min(len(taps), MOST_TAP_NAMES), width=NARROW)
     size = 4.5 if len(taps) <= MOST_TAP_NAMES else 2.5
 
     def draw(rows: pd.DataFrame, column: str, style: str, **options: Any) -> None:
@@ -271,13 +265,11 @@ def error_by_depth(frame: pd.DataFrame) -> Plot | None:
     draw(taps, "limit", "|", color=RED, ms=2.4 * size, mew=1.8, label="limit of the local error")
     _name_taps(ax, list(taps.tap), list(taps.get("status", ["ok"] * len(taps))))
     log_scale(ax, "x")
-    if np.ptp(np.log10(ax.get_xlim())) > 1.6:
-        ax.xaxis.set_minor_formatter(ticker.NullFormatter())
     unit = "relative L2 error"
     if (errors < least).any():
-        unit += f" (drawn at {least:.0e} where it is less)"
+        unit += f"\n(drawn at {least:.0e} where it is less)"
     ax.set(ylim=(len(taps) - 0.4, -0.6), xlabel=unit, title="Error along the depth")
-    fig.legend(loc="outside lower center", ncols=4)
+    fig.legend(loc="outside lower center", ncols=2)
     return fig
 
 
@@ -288,7 +280,7 @@ def _name_taps(ax: Axes, taps: Sequence[str], statuses: Sequence[str]) -> None:
         ax.axhspan(i - 0.5, i + 0.5, color=RED, alpha=0.15, lw=0)
     step = -(-len(taps) // MOST_TAP_NAMES)
     named = range(wrong[0] % step if wrong else 0, len(taps), step)
-    short = [tap if len(tap) <= 48 else f"…{tap[-47:]}" for tap in taps]
+    short = [tap if len(tap) <= 32 else f"…{tap[-31:]}" for tap in taps]
     names = [short[i] if statuses[i] == "ok" else f"{short[i]} ({statuses[i]})" for i in named]
     ax.set_yticks(named, names, fontsize=8.5)
 
@@ -298,7 +290,7 @@ def samples(timing: Timing) -> Plot | None:
     """Every sample in order, where drift and outliers show, beside their distribution."""
     if timing.ci_ms is None:
         return None
-    fig, (ax, side) = figure(2, 2.8, sharey=True, width_ratios=(5, 1))
+    fig, (ax, side) = figure(2, 3, width=NARROW, sharey=True, width_ratios=(5, 1))
     for label, values, marker in (
         ("host clock", timing.samples_ms, "o"),
         ("device clock", timing.device_samples_ms, "s"),
@@ -312,7 +304,7 @@ def samples(timing: Timing) -> Plot | None:
     ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     ax.set(xlabel="replay", ylabel="ms", title="Every sample, in order")
     side.set_xlabel("count")
-    fig.legend(loc="outside lower center", ncols=4)
+    fig.legend(loc="outside lower center", ncols=2)
     return fig
 
 
@@ -326,7 +318,7 @@ def roofline(
     """`predicted` gives FLOP per byte, and is drawn hollow on the first roof; `measured` gives that and TFLOP/s."""
     predicted = predicted or {}
     measured = measured or {}
-    fig, ax = figure(height=3.9)
+    fig, ax = figure(height=3.3 + 0.2 * (len(roofs) + len(predicted) + len(measured)), width=NARROW)
     marks = [*predicted.values(), *(x for x, _ in measured.values())]
     marks += [roof.rate(dtype) * 1e3 / roof.gbs for roof in roofs]
     x = np.geomspace(min(marks) / 4, max(marks) * 4, 400)
@@ -344,8 +336,8 @@ def roofline(
         ax.plot(*point, "*", color=COLOURS[(i + 3) % 7], ms=12, label=label)
     log_scale(ax)
     ax.margins(y=0.15)
-    ax.set(xlabel="FLOP per byte", ylabel="TFLOP/s", title=f"Roofline of {roofs[0].device}")
-    fig.legend(loc="outside lower center", ncols=2, fontsize=8.5)
+    ax.set(xlabel="FLOP per byte", ylabel="TFLOP/s", title=textwrap.fill(f"Roofline of {roofs[0].device}", 44))
+    fig.legend(loc="outside lower center", fontsize=9)
     return fig
 
 

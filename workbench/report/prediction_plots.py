@@ -20,7 +20,7 @@ def against_deadline(result: Prediction) -> plots.Plot | None:
     starts, ends = zip(*spans.values(), strict=True)
     widths = [end - start for start, end in spans.values()]
 
-    fig, ax = plots.figure(height=1.2 + 0.5 * len(spans))
+    fig, ax = plots.figure(height=1.4 + 0.5 * len(spans), width=plots.NARROW)
     ax.barh(list(spans), widths, 0.55, starts, color=[plots.GREY, plots.GREY, plots.SKY][: len(spans)])
     right = max(ends)
     if deadline := result.deadline_ms:
@@ -31,7 +31,7 @@ def against_deadline(result: Prediction) -> plots.Plot | None:
             right = max(right, deadline)
         ax.axvline(deadline, color=plots.RED, linewidth=2, label=label)
         fig.legend(loc="outside lower center")
-    ax.set(xlim=(0, 1.05 * right), xlabel="ms", title=f"Predicted time on {result.card.name}")
+    ax.set(xlim=(0, 1.05 * right), xlabel="ms", title=f"Predicted time on\n{result.card.name}")
     ax.invert_yaxis()
     ax.grid(axis="y", visible=False)
     return fig

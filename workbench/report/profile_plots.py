@@ -14,7 +14,7 @@ MOST_LEVELS = 5
 MOST_OPS = 12
 LEAST_BAR = 0.005  # of the longest
 BINS = 240  # of the strip of busy and idle time
-LETTERS = 104  # that fit across the plot
+LETTERS = 62  # that fit across the plot
 COLOURS = {
     "matmul": plots.BLUE,
     "convolution": plots.SKY,
@@ -32,15 +32,15 @@ def overview(ops: pd.DataFrame, with_gaps: bool = True) -> plots.Plot:
     sums = tables.summed(ops, "op").head(MOST_OPS)
     sums = sums[sums.device_ms >= LEAST_BAR * sums.device_ms.max()]
     levels = _levels(ops)
-    heights = [0.9] * with_gaps + [0.36 * len(levels) + 0.2] * bool(levels) + [0.27 * len(sums) + 0.2]
-    fig, axes = plots.figure(rows=len(heights), height=sum(heights) + 0.85 * len(heights), height_ratios=heights)
+    heights = [0.8] * with_gaps + [0.32 * len(levels) + 0.2] * bool(levels) + [0.4 * len(sums) + 0.1]
+    height = sum(heights) + 0.9 * len(heights)
+    fig, axes = plots.figure(rows=len(heights), height=height, width=plots.NARROW, height_ratios=heights)
     panels = list(np.atleast_1d(axes))
     if with_gaps:
         _busy_and_idle(panels.pop(0), ops)
     if levels:
         _icicle(panels.pop(0), ops, levels)
-    has_floors = bool(sums.floor_ms.notna().any())
-    _against_floor(panels[0], sums, "op", "Time by op" + ", against its predicted floor (black)" * has_floors)
+    _against_floor(panels[0], sums)
     return fig
 
 
@@ -51,7 +51,7 @@ def _busy_and_idle(ax: Axes, ops: pd.DataFrame) -> None:
     edges = np.linspace(0, clock[-1] or 1, BINS + 1)
     shares = 100 * np.diff(np.interp(edges, clock, busy)) / np.diff(edges)
     ax.stairs(shares, edges, fill=True, color=plots.BLUE)
-    title = f"Busy (blue) and idle: {wording.ms(busy[-1])} of ops, and {wording.ms(clock[-1] - busy[-1])} between them"
+    title = f"Busy (blue) for {wording.ms(busy[-1])}, idle for {wording.ms(clock[-1] - busy[-1])}"
     ax.set(xlim=(0, edges[-1]), ylim=(0, 100), yticks=[0, 100], xlabel="ms", ylabel="% busy", title=title)
     ax.set_facecolor("#ECEEF1")
     ax.grid(visible=False)
@@ -87,42 +87,41 @@ def _icicle(ax: Axes, ops: pd.DataFrame, levels: list[pd.Series]) -> None:
                 name = path.removeprefix(parent).strip(".") or modules.TOP
                 if re.fullmatch(r"[\d\[\],…-]+", name):  # a place in a Sequential says nothing
                     name += f" {inside.groupby('op').device_us.sum().idxmax()}" * (inside.op.nunique() < 3)
-                ax.text(left + ms / 2, depth, _fitted(name, ms / total), ha="center", va="center", fontsize=8)
+                ax.text(left + ms / 2, depth, _fitted(name, ms / total), ha="center", va="center", fontsize=8.5)
                 if depth + 1 < len(levels):
                     draw(inside, depth + 1, left, path)
             left += ms
 
     draw(ops, 0, 0.0, "")
-    title = "Time by module (ms), in the colour of its main class of op"
+    title = "Time by module (ms), coloured by main op"
     ax.set(xlim=(0, total), ylim=(len(levels) - 0.5, -0.5), yticks=[], title=title)
-    ax.legend(loc="upper right", bbox_to_anchor=(1, 0), borderaxespad=2, ncols=7, fontsize=8, handlelength=1)
+    ax.legend(loc="upper right", bbox_to_anchor=(1, 0), borderaxespad=2, ncols=4, fontsize=8.5, handlelength=1)
     ax.spines["left"].set_visible(False)
     ax.grid(visible=False)
 
 
 def _fitted(name: str, share: float) -> str:
     room = int(LETTERS * share)
-    for text in (f"{name} {share:.0%}", name):
-        if len(text) <= room:
-            return text
-    return f"…{name[1 - room :]}" if room > 4 else ""
+    return next((text for text in (f"{name}: {share:.0%}", name, name.rpartition(".")[2]) if len(text) <= room), "")
 
 
-def _against_floor(ax: Axes, sums: pd.DataFrame, by: str, title: str) -> None:
-    sums = sums.reindex(columns=[by, "device_ms", "floor_ms"])
+def _against_floor(ax: Axes, sums: pd.DataFrame) -> None:
+    """Draw a bar for each op, under its name and its figures, which then have the plot's whole width."""
     places = np.arange(len(sums))
     floors = sums.floor_ms.astype(float)
-    drawn = ax.barh(places, sums.device_ms, 0.7, color=plots.SKY)
-    ax.barh(places, floors.fillna(0), 0.26, color="black")
-    labels = []
-    for ms, floor in zip(sums.device_ms, floors, strict=True):
-        note = ", no floor" if np.isnan(floor) else f", floor {wording.figure(floor)}"
-        labels.append(wording.ms(ms) + note * bool(floors.notna().any()))
-    ax.bar_label(drawn, labels, padding=4, fontsize=8.5)
-    names = sums[by].str.replace("DeviceOperation", "").str.removeprefix("_scaled_dot_product_")
-    ax.set_yticks(places, [name if len(name) <= 26 else f"{name[:25]}…" for name in names])
-    ax.set(xlabel="ms", xlim=(0, 1.38 * sums.device_ms.max() or 1), ylim=(len(sums) - 0.4, -0.6), title=title)
-    ax.grid(axis="y", visible=False)
+    has_floors = bool(floors.notna().any())
+    ax.barh(places, sums.device_ms, 0.4, color=plots.SKY)
+    ax.barh(places, floors.fillna(0), 0.16, color="black")
+    names = sums.op.str.replace("DeviceOperation", "").str.removeprefix("_scaled_dot_product_")
+    for place, name, ms, floor in zip(places, names, sums.device_ms, floors, strict=True):
+        label = f"{name if len(name) <= 32 else name[:31] + '…'}: {wording.ms(ms)}"
+        if has_floors:
+            label += ", no floor" if np.isnan(floor) else f", floor {wording.ms(floor)}"
+        ax.annotate(label, (0, place - 0.2), (2, 1), textcoords="offset points", va="bottom", fontsize=9)
+    title = "Time by op, against its floor (black)" if has_floors else "Time by op"
+    ax.set(
+        xlabel="ms", xlim=(0, 1.02 * sums.device_ms.max() or 1), ylim=(len(sums) - 0.6, -0.8), yticks=[], title=title
+    )
 
 
 @plots.styled
@@ -138,7 +137,7 @@ def ops_on_roofline(ops: pd.DataFrame, card: roofline.Card) -> plots.Plot | None
     marks = [*intensity.dropna(), *corners]
     x = np.geomspace(min(marks) / 2, max(marks) * 2, 300)
 
-    fig, ax = plots.figure(height=4.2)
+    fig, ax = plots.figure(height=4.4, width=plots.NARROW)
     for (name, peak), line in zip(roofs.items(), ("-", "--", ":", "-."), strict=False):
         label = f"{name}: {peak:.0f} TFLOP/s, {card.gbs:.0f} GB/s"
         ax.plot(x, np.minimum(x * card.gbs / 1e3, peak), line, color="black", linewidth=1.1, label=label)
@@ -150,9 +149,9 @@ def ops_on_roofline(ops: pd.DataFrame, card: roofline.Card) -> plots.Plot | None
     plots.log_scale(ax)
     unit = "FLOP per byte of DRAM traffic"
     if intensity.isna().any():
-        unit += " (ops with none are at the right edge)"
+        unit += "\n(ops with none are at the right edge)"
     ax.set(xlabel=unit, ylabel="TFLOP/s", title=f"Roofline of {card.name}")
-    fig.legend(loc="outside lower center", ncols=3)
+    fig.legend(loc="outside lower center", ncols=2)
     return fig
 
 
@@ -161,7 +160,7 @@ def gaps(ops: pd.DataFrame) -> plots.Plot | None:
     """Each op's time and the gap before it, in running order."""
     if not (ops.gap_us > 0).any():
         return None
-    fig, ax = plots.figure(height=3)
+    fig, ax = plots.figure(height=3, width=plots.NARROW)
     order = np.arange(1, len(ops) + 1)
     ax.plot(order, ops.device_us, ".", color=plots.BLUE, ms=4, label="the op")
     ax.plot(order, ops.gap_us.where(ops.gap_us > 0), "x", color=plots.ORANGE, ms=4, label="the gap before it")

@@ -109,9 +109,12 @@ def _judge(group: list[Entry]) -> None:
                 continue
             lines = [key for key in ((label, False), (label, True)) if key in baselines]
             key = (label, bool(row.get("cold"))) if record.time_ms(row) or not lines else lines[0]
+            compared = baselines[key]
+            if compared and _same_commit(compared[0][0], entry):  # code that has not changed cannot creep
+                compared = compared[-1:]
             steps = [
                 Step(compare.judge_row(label, old, row), earlier, _same_commit(earlier, entry))
-                for earlier, old in reversed(baselines[key])
+                for earlier, old in reversed(compared)
                 if not _other_clock(old, row)
             ]
             entry.steps += [step for step in steps if step.verdict.regression][:1] or steps[:1]

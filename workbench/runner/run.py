@@ -331,9 +331,7 @@ class Run(Generic[P]):
         from workbench.core import display
 
         facts = f"{wording.who(self.record)}, on {wording.where(self.record)}, with {wording.weights(self.record)}"
-        if self.record["status"] == "running" and not self.rows:  # a report keeps this, long after it has ended
-            return display.Note(f"The run {self.folder.name} has started ({facts}).")._repr_html_()
-        return display.Note(f"{self!r} ({facts}).")._repr_html_() + display.html_table(self.rows)
+        return display.Hint(f"{self!r} ({facts}).")._repr_html_() + (display.html_table(self.rows) if self.rows else "")
 
 
 def start_run(study: str, params: type[P] = Params, values: Mapping[str, Any] | None = None) -> Run[P]:  # type: ignore[assignment]

@@ -98,17 +98,17 @@ def ratios(verdicts: list[Verdict], min_effect: float) -> plots.Plot | None:
     shown = [item for item in timed if item in largest]
     if not shown:
         return None
-    fig, ax = plots.figure(height=1.4 + 0.4 * len(shown))
+    fig, ax = plots.figure(height=1.4 + 0.55 * len(shown), width=plots.NARROW)
     ax.axvspan(1 / (1 + min_effect), 1 + min_effect, color=plots.GREY, alpha=0.15, linewidth=0)
     ax.axvline(1, color="black", linewidth=0.8)
     for y, (v, ratio, low, high) in enumerate(shown):
         ax.errorbar(
             ratio, y, xerr=[[max(ratio - low, 0)], [max(high - ratio, 0)]], fmt="o", color=COLOURS[v.verdict], capsize=3
         )
-    ax.set_yticks(range(len(shown)), [f"{v.row}\n{compare_text.state(v)}" for v, *_ in shown])
+    ax.set_yticks(range(len(shown)), [f"{plots.wrapped(v.row)}\n{compare_text.state(v)}" for v, *_ in shown])
     ax.set(
         ylim=(len(shown) - 0.4, -0.6),
-        xlabel="B's time over A's; a change within the band does not count",
+        xlabel="B's time over A's\n(the band is too small to count)",
     )
     ax.set_title("Each row's change" if len(shown) == len(timed) else f"The {len(shown)} largest changes")
     return fig

@@ -58,6 +58,7 @@ def build(root: Path, site: Path, hide: bool) -> int:
         subject=_subject,
         who=wording.who,
         ms=wording.ms,
+        floor_note=headline.FLOOR,
         time_ms=lambda run: record.time_ms(headline.row_of(run)),
     )
     files.write_atomic(site / "index.html", index)

@@ -18,7 +18,7 @@ function sortBy(head, order) {
   body.append(...keyed.map(([, row]) => row));
 }
 
-for (const table of document.querySelectorAll(".output table")) {
+for (const table of document.querySelectorAll(".output table, .sortable")) {
   const isLong = table.tBodies[0]?.rows.length >= 10;
   if (!table.tHead || !(isLong || table.matches(".sortable"))) continue;
   for (const head of table.tHead.rows[0].cells) {
