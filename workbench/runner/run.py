@@ -52,6 +52,7 @@ class Run(Generic[P]):
         self._labels: set[str] = set()
         self._writer = record.Writer(self.folder)
         unset = Params.model_fields.keys() - params.model_fields_set
+        settings = params.model_dump(mode="json", by_alias=True, exclude=unset) | dict(added or {})
         self.record: record.Record = {
             "schema": record.SCHEMA,
             "study": study,
@@ -59,11 +60,11 @@ class Run(Generic[P]):
             "started": now.isoformat(timespec="milliseconds"),
             "status": "running",
             "finding": None,
-            "params": params.model_dump(mode="json", by_alias=True, exclude=unset) | dict(added or {}),
+            "params": settings,
             "device": {"kind": None, "name": None, "mode": "none", "facts": {}},
             "implementation": implementation,
             "weights": wording.SYNTHETIC if params.study else wording.USERS,
-            "source": kernel.source(),
+            "source": provenance.without_secrets(kernel.source(), settings),
             "environment": record.environment(),
             "summary": self.summary,
             "row_key": params.row_key,
@@ -317,7 +318,11 @@ class Run(Generic[P]):
     def write_report(self) -> None:
         from workbench.report import page
 
-        page.write(self.folder, kernel.cells_that_ran())
+        try:
+            page.write(self.folder, kernel.cells_that_ran())
+        except WorkbenchError as error:
+            self.record |= {"status": "failed", "error": self.record.get("error") or str(error)}
+            raise
 
     def __repr__(self) -> str:
         return f"{self.record['study']} run {self.folder.name}: {self.record['status']}, {len(self.rows)} rows"
@@ -326,9 +331,7 @@ class Run(Generic[P]):
         from workbench.core import display
 
         facts = f"{wording.who(self.record)}, on {wording.where(self.record)}, with {wording.weights(self.record)}"
-        if self.record["status"] == "running" and not self.rows:  # a report keeps this, long after it has ended
-            return display.Note(f"The run {self.folder.name} has started ({facts}).")._repr_html_()
-        return display.Note(f"{self!r} ({facts}).")._repr_html_() + display.html_table(self.rows)
+        return display.Hint(f"{self!r} ({facts}).")._repr_html_() + (display.html_table(self.rows) if self.rows else "")
 
 
 def start_run(study: str, params: type[P] = Params, values: Mapping[str, Any] | None = None) -> Run[P]:  # type: ignore[assignment]

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench.core import record
+from workbench.core import record, wording
 from workbench.core.errors import WorkbenchError
 from workbench.core.host import files
-from workbench.report import anonymous, headline, page, runs, trends
+from workbench.report import anonymous, headline, page, profile_gate, runs, trends
 
 MARKER = ".workbench-site"
 PROFILES = (".csv", ".json", ".gz")
@@ -30,7 +30,7 @@ def main(words: Sequence[str]) -> int:
 
 
 def build(root: Path, site: Path, hide: bool) -> int:
-    found = runs.read_all(root, lambda message: print(message, file=sys.stderr))
+    found = runs.read_all(root, lambda message: print(message, file=sys.stderr), follow_links=False)
     if site.exists() and not (site / MARKER).exists() and (site.is_file() or any(site.iterdir())):
         raise WorkbenchError(f"{site} holds other files: give an empty or a new folder as --out")
     files.write_atomic(site / MARKER, "`workbench site` replaces index.html and reports/.\n")
@@ -56,28 +56,37 @@ def build(root: Path, site: Path, hide: bool) -> int:
         size=(trends.WIDTH, trends.HEIGHT),
         answers=headline.three,
         subject=_subject,
+        who=wording.who,
+        ms=wording.ms,
+        floor_note=headline.FLOOR,
+        time_ms=lambda run: record.time_ms(headline.row_of(run)),
     )
     files.write_atomic(site / "index.html", index)
     return len(entries)
 
 
 def _subject(run: record.Record) -> str:
-    """Say what a run was of: the file that it read, or else the parameters that set its work."""
+    """Say what a run was of: the file that it read, or its model, or else the parameters that set its work."""
     read = [Path(value).name for value in run["params"].values() if str(value).endswith(PROFILES)]
-    return ", ".join(read or (str(value) for value in run["work"].values() if value is not None))
+    work = ", ".join(str(value) for value in run["work"].values() if value is not None)
+    return ", ".join(read) or headline.model_of(run) or work
 
 
 def _hide(entry: trends.Entry, publisher: anonymous.Publisher) -> None:
     rows = record.by_label(entry.run["rows"], entry.run["row_key"])
-    for verdict in [] if headline.is_profile(entry.run) else entry.regressions:
-        verdict.row = publisher.label(verdict.row, rows.get(verdict.row, {}), entry.run)
+    for verdict in (step.verdict for step in entry.steps):
+        if verdict.row not in (trends.WHOLE, profile_gate.WHOLE):
+            verdict.row = publisher.label(verdict.row, rows.get(verdict.row, {}), entry.run)
+        verdict.reason = "the reason is left out"
     entry.run = publisher.publish(entry.run)
 
 
 def _own_report(folder: Path, run: record.Record) -> str:
-    """The run's own report, or one made again from its notebook and its record."""
-    with contextlib.suppress(OSError, ValueError):
-        return (folder / "report.html").read_text(encoding="utf-8")
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return page.render(run, json.loads((folder / "notebook.ipynb").read_bytes()))
+    """Return the run's own report, or one made again from its notebook and its record."""
+    if (run.get("source") or {}).get("argv"):  # an earlier release's report has the script's whole command line
+        return page.render(run)
+    with contextlib.suppress(OSError, ValueError, WorkbenchError):
+        return runs.own_file(folder, "report.html").read_text(encoding="utf-8")
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, WorkbenchError):
+        return page.render(run, json.loads(runs.own_file(folder, "notebook.ipynb").read_bytes()))
     return page.render(run)
