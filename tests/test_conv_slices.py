@@ -1,28 +1,13 @@
 import csv
 
-import numpy as np
 import pytest
 import torch
 import yaml
-from hypothesis import assume, given
-from hypothesis import strategies as st
-from support import GOLDENS, defaults, examples, needs_ttnn, papermill, simulator
+from support import GOLDENS, defaults, examples, in_subprocess, needs_ttnn, papermill, run_cells, simulator
 
 import workbench as wb
 from workbench.studies import conv_slices
-from workbench.studies.conv_slices import measure, shapes, torch_builder, winners
-
-SIZES = st.integers(4, 12)
-SHAPES = st.builds(
-    shapes.Shape,
-    height=SIZES,
-    width=SIZES,
-    cin=st.just(4),
-    cout=st.just(8),
-    k=st.integers(1, 5),
-    stride=st.integers(1, 3),
-    groups=st.sampled_from([1, 2, 4]),
-)
+from workbench.studies.conv_slices import sources
 
 
 @pytest.fixture
@@ -37,18 +22,8 @@ def prepare(tmp_path):
     return make
 
 
-@given(SHAPES, st.sampled_from([None, "height", "width"]), st.integers(2, 4))
-def test_torchs_slices_equal_the_reference(shape, slicing, count):
-    assume(count <= min(shape.out_size))
-    x, weight = shapes.data("any", shape)
-    y = torch_builder.sliced(shape, torch.from_numpy(weight), slicing, count)(
-        torch.from_numpy(x).permute(2, 0, 1)[None]
-    )
-    assert np.allclose(y[0].flatten(1).T, shapes.reference(shape, x, weight), atol=1e-5)
-
-
 def test_the_shipped_shapes():
-    known = shapes.read(None)
+    known = sources.read(None)
     assert (len(known), round(sum(shape.flops for shape in known.values()) / 1e9)) == (17, 236)
     assert known["z0"].out_size == (11, 21)
 
@@ -68,28 +43,16 @@ def test_an_unknown_name(prepare, name, typed, advice):
         prepare(**{name: typed})
 
 
-def test_a_fault_in_the_last_rows_is_found_when_k_is_2():
-    case = measure.Case("z0", shapes.read(None)["z0"].tiny())
-    broken = case.reference.copy()
-    broken[-1] = 0
-    row = measure.judge(case.rows_of(broken), case.reference, case.reference, 0.03)
-    assert (row["status"], row["identical"]) == ("wrong", False)
-    row = measure.judge(case.reference * np.float32(1.001), case.reference, case.reference, 0.03)
-    assert ("status" in row, row["identical"], row["rel_max_diff"]) == (False, False, pytest.approx(1e-3, rel=0.01))
-
-
 @pytest.mark.parametrize(
     ("verdict", "use", "saved"), [("faster", "h2", 20), ("same", "auto", 0), ("ambiguous", "auto", 0)]
 )
 def test_only_a_confirmed_gain_is_counted(prepare, verdict, use, saved):
     rows = [
-        {"shape": "dl5", "config": config, "status": status, "us": us, "identical": True}
-        for config, status, us in (("auto", "ok", 100), ("h2", "ok", 50), ("h4", "wrong", 1))
+        {"shape": "dl5", "config": config, "status": status, "median_ms": ms, "identical": True}
+        for config, status, ms in (("auto", "ok", 0.1), ("h2", "ok", 0.05), ("h4", "wrong", 0.001))
     ]
-    again = {"status": "ok", "verdict": verdict, "ratio": 0.8, "ci": (0.7, 0.9), "served_us": 100}
-    winner = winners.decide(
-        prepare(only="dl5"), "acceptable", winners.fastest(rows, "dl5", "acceptable"), rows[0], again
-    )
+    again = {"shape": "dl5", "config": "h2", "status": "ok", "speed": verdict, "ratio": 0.8, "ci": (0.7, 0.9)}
+    winner = conv_slices.winners(prepare(only="dl5"), rows, [again])[-1]
     assert (winner["use"], winner["saved_us"]) == (use, pytest.approx(saved))
 
 
@@ -118,11 +81,15 @@ def test_a_users_shapes_on_the_cpu_and_resume(tmp_path):
 FAULTY = """
 
 class Faulty(Builder):
-    configs = dict.fromkeys(["auto", "good", "doubled"])
+    configs = dict.fromkeys(["auto", "good", "doubled", "last_row"])
 
     def capture(self, session, shape, config, x, weight, calls):
         if config == "auto" and shape.k == 1:
             __import__("os").abort()
+        if config == "last_row":
+            whole = super().capture(session, shape, "auto", x, weight, calls).fn
+            kept = (torch.arange(shape.out_rows) < shape.out_rows - 1).reshape(1, *shape.out_size, 1)
+            return session.capture(lambda x: whole(x) * kept, x)
         return super().capture(session, shape, "auto", x, weight * (2 if config == "doubled" else 1), calls)
 """
 
@@ -134,8 +101,9 @@ def test_a_port_whose_baseline_crashes_and_whose_result_is_wrong(tmp_path):
         "conv_slices", tmp_path, device="cpu", size="tiny", only="z0,pr3", port=f"{tmp_path}/convs.py:Faulty"
     )
     found = [(row["status"], row["identical"]) for row in result.record["rows"]]
-    assert found == [("ok", True), ("ok", True), ("wrong", False), ("error", None), ("ok", None), ("wrong", None)]
-    assert "3 of 6 rows failed" in result.error
+    assert found[:4] == [("ok", True), ("ok", True), ("wrong", False), ("wrong", False)]
+    assert found[4:] == [("error", None), ("ok", None), ("wrong", None), ("wrong", None)]
+    assert result.ok["warning_kinds"] == ["reference"]
     assert all(
         "doubled" not in str(best["config"])
         for best in yaml.safe_load((result.folder / "best.yaml").read_text()).values()
@@ -153,6 +121,27 @@ def test_the_mock_agrees_with_the_golden(tmp_path):
         assert row["status"] == ("ok" if golden[row["shape"], row["config"]]["accepted"] == "1" else "rejected"), row
         assert (row["us"], row["identical"]) == (None, None)
         assert row["status"] == "ok" or not row["reason"].startswith("TT_")
+
+
+@pytest.mark.slow
+def test_a_network_s_own_shapes_and_formats_on_the_mock_and_back_to_ttnn(tmp_path):
+    needs_ttnn()
+    layers = torch.nn.Conv2d(32, 32, (1, 7), padding=(0, 3)), torch.nn.Conv2d(32, 64, 3, (2, 1), bias=False)
+    torch.onnx.export(torch.nn.Sequential(*layers), (torch.ones(1, 32, 32, 64),), tmp_path / "net.onnx", dynamo=False)
+    formats = {"weights_dtype": "bfp8_b", "output_dtype": "bf16"}
+    result = run_cells("conv_slices", tmp_path, device="tt-mock", shapes=tmp_path / "net.onnx", cfg="h2db", **formats)
+    assert [(row["status"], row["dtype"]) for row in result.ok["rows"]] == [("ok", "bfp8_b")] * 4
+    entry = yaml.safe_load((result.folder / "best.yaml").read_text())["0"]
+
+    def configs():
+        import ttnn
+
+        conv, slices = conv_slices.ttnn_configs(entry, "h2db")
+        stored = conv_slices.ttnn_configs({"settings": {"slicing": "width", "num_slices": 4}})
+        found = conv.weights_dtype == ttnn.bfloat8_b, conv.enable_act_double_buffer, slices.num_slices
+        return *found, stored[0].weights_dtype == ttnn.bfloat16, stored[1].slice_type == ttnn.Conv2dDRAMSliceWidth
+
+    assert in_subprocess(configs) == (True, True, 2, True, True)
 
 
 @simulator

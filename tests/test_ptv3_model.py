@@ -13,7 +13,6 @@ from safetensors.numpy import load_file
 from support import GOLDENS
 
 import workbench as wb
-from workbench.analysis import localise
 from workbench.models.ptv3 import boxes, checkpoint, network, street, tables, weights
 from workbench.models.ptv3.config import SIZES
 from workbench.models.ptv3.torch_ops import HostModel, TorchPointOps
@@ -33,7 +32,7 @@ COUNTS = {
 
 def forward(frame, caps, dtype="float32"):
     model = HostModel(weights.fold(WEIGHTS, TINY, True), TINY, tables.inputs(frame, TINY, caps, True), dtype)
-    return localise.walk(network.graph(model.modules), model.step)
+    return network.walk(network.graph(model.modules), model.step)
 
 
 def test_every_tensor_of_the_golden():
@@ -95,7 +94,7 @@ def test_padding_changes_no_real_row(count, margin):
             x[frame.counts[level] :] = np.nan
         return x
 
-    padded = localise.walk(network.graph(model.modules), poisoned, {network.TOP_K: plain[network.TOP_K]})
+    padded = network.walk(network.graph(model.modules), poisoned, {network.TOP_K: plain[network.TOP_K]})
     for tap in plain.keys() - {network.TOP_K, "det.heat_nms", "det.query_heatmap_score"}:  # ties may flip these
         np.testing.assert_allclose(padded[tap][: len(plain[tap])], plain[tap], atol=1e-4, err_msg=tap)
 

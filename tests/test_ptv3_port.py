@@ -2,11 +2,8 @@
 
 import pytest
 import torch
-from support import defaults, papermill
+from support import papermill, run_cells
 from torch.nn import functional
-
-import workbench as wb
-from workbench.studies import ptv3_taps as study
 
 
 class MyPort:
@@ -74,7 +71,6 @@ def test_a_sound_port_passes_under_its_own_name(tmp_path):
     assert result.code == 0, result.stderr
     record = result.record
     assert "test_ptv3_port.py:MyPort" in record["implementation"]
-    assert "test_ptv3_port.py:MyPort" in record["finding"]
     assert record["summary"]["first_bad_tap"] is None
     assert [row["status"] for row in record["rows"]] == ["ok"] * 15 + ["skipped"] * 7
 
@@ -83,9 +79,7 @@ def test_a_sound_port_passes_under_its_own_name(tmp_path):
 @pytest.mark.slow
 def test_other_arithmetic_is_sound_at_true_size(tmp_path, dtype):
     options = {"crop": 4, "device": "cpu", "threads": 1, "dtype": dtype, "port": "test_ptv3_port:MyPort"}
-    run = wb.start_run("ptv3_taps", study.Params, defaults("ptv3_taps", out=tmp_path, **options))
-    reference = study.Reference(study.prepare(run))
-    rows = study.Comparison(run, reference, study.replay(run, reference)).rows
+    rows = run_cells("ptv3_taps", tmp_path, rank=False, **options).record["rows"]
     assert [row["status"] for row in rows[1:15]] == ["ok"] * 14
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import random
+import types
 
 import ml_dtypes
 import numpy as np
@@ -13,8 +14,8 @@ import support
 from test_ptv3_model import FRAME, GOLDEN, TINY, export
 
 import workbench as wb
-from workbench.analysis import localise
 from workbench.models.ptv3 import network, weights
+from workbench.models.ptv3.torch_ops import HostModel
 from workbench.report import comparable
 from workbench.studies import ptv3_taps as study
 from workbench.studies.ptv3_taps import device
@@ -32,7 +33,7 @@ def start(tmp_path):
         base = {"size": "tiny", "frame": tmp_path / "points.npy", "crop": 0, "device": "cpu", "threads": 1}
         values = support.defaults("ptv3_taps", out=tmp_path, **base | changes)
         run = wb.start_run("ptv3_taps", study.Params, values)
-        return run, study.Reference(study.prepare(run))
+        return run, study.prepare(run)
 
     return start
 
@@ -41,14 +42,26 @@ def start(tmp_path):
 def from_dump(start, tmp_path):
     def from_dump(taps, **changes):
         np.savez(tmp_path / "dump.npz", **taps)
-        run, reference = start(device_taps=tmp_path / "dump.npz", **changes)
-        return study.Comparison(run, reference, study.read_dump(run, reference))
+        return live(*start(device_taps=tmp_path / "dump.npz", **changes))
 
     return from_dump
 
 
 def live(run, reference):
-    return study.Comparison(run, reference, study.replay(run, reference))
+    """The notebook's steps up to its rows."""
+    port = study.replay(run, reference)
+    checked = None
+    if port.has_values:
+        p = run.params
+        checked = wb.check_port(*study.to_compare(port), dtype=port.dtype, slack=p.slack, tolerance=p.tolerance)
+    rows = run.add_rows(study.tap_rows(port, checked))
+    report = study.write_bringup(run, port, checked is not None and checked.about.dtype)
+    run.close()
+    return types.SimpleNamespace(rows=rows, port=port, checked=checked, report=report)
+
+
+def emulation(reference, dtype):
+    return HostModel(reference.folded, TINY, reference.inputs, dtype).step
 
 
 def wrong(comparison):
@@ -91,41 +104,28 @@ class Faulty(study.Builtin):
     [("bf16", "transposed"), ("bf16", "lost row"), ("bf16", "scale"), ("bfp8_b", "lost row"), ("float32", "epsilon")],
 )
 @pytest.mark.slow
-def test_every_fault_over_three_times_the_sound_error_is_named(start, monkeypatch, dtype, fault):
+def test_a_fault_in_any_module_is_named_and_no_other(start, monkeypatch, dtype, fault):
     run, reference = start(det=True, no_teacher=True, dtype=dtype)
     sound = live(run, reference)
     assert wrong(sound) == []
-    # In float32 the built-in port is the reference itself, so its own error is no yardstick.
-    usual = {row["tap"]: row["sound_rel_l2" if dtype == "float32" else "local_rel_l2"] for row in sound.rows}
+    limits = {row["tap"]: row["limit"] for row in sound.rows}
     pool = [tap for tap in MODULES if tap != network.TOP_K]
     named = 0
     for seed, tap in enumerate(random.Random(dtype + fault).sample(pool, 5)):
         monkeypatch.setattr(device, "Builtin", functools.partial(Faulty, tap, fault, seed))
         faulty = live(run, reference)
-        error = wb.check_close(faulty.outputs.variants["local"][tap], reference.taps[tap]).rel_l2
-        if error > 3 * usual[tap]:
-            assert study.headline(faulty)["first_bad_tap"] == tap
+        if wb.check_close(faulty.port.chained[tap], sound.port.chained[tap]).rel_l2 > 1.5 * limits[tap]:
+            assert faulty.report["first_bad_tap"] == tap
             named += 1
         assert set(wrong(faulty)) <= {tap}
     assert named >= 3
 
 
-@pytest.mark.parametrize("first", range(4))
-def test_noise_of_just_over_three_times_the_sound_error_is_named(start, monkeypatch, first):
-    run, reference = start(det=True, no_teacher=True)
-    usual = {row["tap"]: max(row["local_rel_l2"], 1.6e-3) for row in live(run, reference).rows}  # one rounding
-    noisy = [tap for tap in list(MODULES)[first::4] if tap != network.TOP_K]
-
-    class Noisy(study.Builtin):
-        def replay(self, variant, inputs):
-            taps = super().replay(variant, inputs)
-            for tap in noisy if variant == "local" else ():
-                x = reference.taps[tap]
-                taps[tap] = x * (1 + 3.01 * usual[tap] * np.random.default_rng(0).choice([-1, 1], x.shape))
-            return taps
-
-    monkeypatch.setattr(device, "Builtin", Noisy)
-    assert wrong(live(run, reference)) == noisy
+def test_slack_multiplies_every_limit(start, from_dump):
+    _, reference = start()
+    sound = emulation(reference, "bf16")
+    taps = network.walk(reference.graph, lambda tap, *inputs: sound(tap, *inputs) * (1.014 if tap == BLOCK else 1))
+    assert [wrong(from_dump(taps, dtype="bf16", slack=slack)) for slack in (1, 2)] == [[BLOCK], []]
 
 
 def test_a_fault_that_only_the_chained_graph_has_is_named(start, monkeypatch):
@@ -138,9 +138,7 @@ def test_a_fault_that_only_the_chained_graph_has_is_named(start, monkeypatch):
 
     monkeypatch.setattr(device, "Builtin", Overwrites)
     comparison = live(*start(eager_check=True))
-    row = next(row for row in comparison.rows if row["status"] == "wrong")
-    assert (row["tap"], row["inputs"]) == (BLOCK, "port")
-    assert study.headline(comparison)["replay_vs_eager_seg_equal"] is False
+    assert (wrong(comparison)[0], comparison.report["replay_vs_eager_seg_equal"]) == (BLOCK, False)
 
 
 def test_a_replay_that_ignores_its_inputs_is_wrong(start, monkeypatch):
@@ -154,34 +152,35 @@ def test_an_emulated_format_says_so_and_has_no_time(start, dtype):
     comparison = live(run, reference)
     assert wrong(comparison) == []
     assert {row["numerics"] for row in comparison.rows} == {"emulated"}
-    assert study.headline(comparison)["replay_taps_s"] is None
-    assert f"emulated {dtype}" in study.finding(run, comparison)
+    assert comparison.report["replay_taps_s"] is comparison.port.trace is None
 
 
-@pytest.mark.parametrize(("error", "dtype"), [(0, "float32"), (2e-6, "float32"), (4e-4, "fp16"), (3e-3, "bf16")])
-def test_float32_taps_of_a_mixed_precision_port_are_judged_by_their_error(start, from_dump, error, dtype):
-    run, reference = start()
+@pytest.mark.parametrize(
+    ("error", "verdict"), [(0, "right"), (2e-6, "right"), (4e-4, "undecided"), (3e-3, "undecided")]
+)
+def test_float32_taps_of_a_mixed_precision_port_need_their_format(start, from_dump, error, verdict):
+    _, reference = start()
     rng = np.random.default_rng(0)
 
     def step(tap, *inputs):
         x = reference.step(tap, *inputs)
         return x * (1 + error * rng.standard_normal(x.shape, np.float32))
 
-    comparison = from_dump(localise.walk(reference.graph, step))
-    assert (comparison.dtype, wrong(comparison)) == (dtype, [])
-    assert ("set dtype" in study.finding(run, comparison)) == (dtype != "float32")
+    taps = network.walk(reference.graph, step)
+    assert (from_dump(taps).checked.verdict, from_dump(taps, dtype="bf16").checked.verdict) == (verdict, "right")
 
 
 def test_a_centre_may_err_by_a_bf16_rounding_only_if_it_is_bf16(start, from_dump):
     _, reference = start(det=True)
-    taps, tap = localise.walk(reference.graph, reference.emulation("bf16")), "det.head.center"
+    taps, tap = network.walk(reference.graph, emulation(reference, "bf16")), "det.head.center"
     assert wrong(from_dump(taps | {tap: taps[tap].astype(ml_dtypes.bfloat16)}, det=True)) == []
     assert wrong(from_dump(taps | {tap: taps[tap] * 1.002}, det=True)) == [tap]
 
 
 def test_a_dump_of_a_smaller_crop_gets_a_hint(start, from_dump):
     _, reference = start(det=True, crop=5)
-    assert "check that frame, crop" in from_dump(reference.taps, det=True).hint()
+    found = from_dump(reference.taps, det=True)
+    assert "check that frame, crop" in study.hint(found.port, found.rows)
 
 
 def doubles_a_weight_in_place(setup):
@@ -198,7 +197,7 @@ def test_two_dumps_are_compared_only_on_the_same_frame(start, tmp_path):
     def record(taps, **changes):
         np.savez(tmp_path / "dump.npz", **taps)
         run, reference = start(device_taps=tmp_path / "dump.npz", **changes)
-        study.read_dump(run, reference)
+        study.replay(run, reference)
         return run.record
 
     before = record({BLOCK: np.ones(3)})
@@ -214,33 +213,32 @@ def test_two_dumps_are_compared_only_on_the_same_frame(start, tmp_path):
 
 def test_the_coarsest_module_ranks_first(start, from_dump):
     _, reference = start()
-    fine, coarse = reference.emulation("bf16"), reference.emulation("bfp4_b")
-    taps = localise.walk(reference.graph, lambda tap, *inputs: (coarse if tap == BLOCK else fine)(tap, *inputs))
-    comparison = from_dump(taps)
-    comparison.rank()
-    best = max(comparison.rows, key=lambda row: row["gain"])
+    fine, coarse = emulation(reference, "bf16"), emulation(reference, "bfp4_b")
+    taps = network.walk(reference.graph, lambda tap, *inputs: (coarse if tap == BLOCK else fine)(tap, *inputs))
+    gains = study.gains(from_dump(taps).port)
+    best = max(gains, key=lambda tap: gains[tap]["gain"])
     misses = [
         np.linalg.norm(t["pred_probs"] - reference.taps["pred_probs"])
-        for t in (localise.walk(reference.graph, fine), taps)
+        for t in (network.walk(reference.graph, fine), taps)
     ]
-    assert (best["tap"], best["gain"]) == (BLOCK, pytest.approx(1 - misses[0] / misses[1], abs=0.03))
+    assert (best, gains[best]["gain"]) == (BLOCK, pytest.approx(1 - misses[0] / misses[1], abs=0.03))
 
 
 def test_upstream_s_own_tensors_are_a_sound_dump(from_dump, tmp_path):
     taps = {name: x for name, x in GOLDEN.items() if name.startswith("io.")}
     comparison = from_dump(taps, det=True, checkpoint=export(tmp_path))
-    assert (comparison.dtype, wrong(comparison)) == ("float32", [])
+    assert (comparison.report["dtype"], wrong(comparison)) == ("float32", [])
     rows = {row["tap"]: row for row in comparison.rows}
     assert sum(row["status"] == "ok" for row in rows.values()) == 38
     assert rows["bev_neck.bev_projector"]["reason"] == "the port has no such tap"
     assert rows["pred_labels"]["reason"] == "the reference has no such tap"
-    assert study.headline(comparison)["det_topk_shared"] == 20
+    assert comparison.report["det_topk_shared"] == 20
 
 
 @pytest.mark.parametrize("order_as", ["input", "npy", "npz", "coordinates"])
 def test_a_dump_in_another_layout(start, from_dump, tmp_path, order_as):
     _, reference = start(det=True)
-    rng, sound = np.random.default_rng(0), reference.emulation("bf16")
+    rng, sound = np.random.default_rng(0), emulation(reference, "bf16")
     orders = {s: rng.permutation(n) for s, n in enumerate(FRAME.counts) if s == 0 or order_as in ("npz", "coordinates")}
     if order_as == "input":
         orders[0] = np.array(list(dict.fromkeys(FRAME.point_to_voxel[FRAME.point_to_voxel >= 0])))
@@ -251,7 +249,7 @@ def test_a_dump_in_another_layout(start, from_dump, tmp_path, order_as):
 
     def dump(step, coordinates=order_as == "coordinates"):
         taps = {f"grid_coord_{s}": FRAME.levels[s].grid[order] for s, order in orders.items() if coordinates}
-        for i, (tap, x) in enumerate(localise.walk(reference.graph, step).items()):
+        for i, (tap, x) in enumerate(network.walk(reference.graph, step).items()):
             if tap == network.TOP_K:
                 taps[f"t{i}"] = np.pad(x, (0, 12)).astype(np.float32)[None]
                 continue
@@ -266,10 +264,11 @@ def test_a_dump_in_another_layout(start, from_dump, tmp_path, order_as):
         return taps
 
     comparison = from_dump(dump(sound), row_order=row_order, **options)
-    assert (comparison.dtype, {row["status"] for row in comparison.rows}) == ("bf16", {"ok"})
+    assert (comparison.report["dtype"], {row["status"] for row in comparison.rows}) == ("bf16", {"ok"})
     faulty = dump(lambda tap, *inputs: sound(tap, *inputs) * (2 if tap == BLOCK else 1))
     assert wrong(from_dump(faulty, row_order=row_order, **options)) == [BLOCK]
-    assert "give row_order" in from_dump(dump(sound, coordinates=False), **options).hint()
+    unordered = from_dump(dump(sound, coordinates=False), **options)
+    assert "give row_order" in study.hint(unordered.port, unordered.rows)
 
 
 @pytest.mark.parametrize(
@@ -285,12 +284,13 @@ def test_a_dump_in_another_layout(start, from_dump, tmp_path, order_as):
         (network.TOP_K, lambda x: x[:3]),
     ],
 )
-def test_a_broken_tap_is_named_and_the_report_can_still_be_drawn(start, from_dump, tap, spoil):
-    run, reference = start(det=True)
-    comparison = from_dump(reference.taps | {tap: spoil(reference.taps[tap])}, det=True)
-    comparison.rank()
-    assert f"first goes wrong at {tap}" in study.finding(run, comparison)
-    assert all(plot(comparison) for plot in (study.plots.depth, study.plots.labels, study.plots.boxes))
+def test_a_broken_tap_is_named_and_the_notebook_reaches_its_end(start, tmp_path, tap, spoil):
+    _, reference = start(det=True)
+    np.savez(tmp_path / "dump.npz", **reference.taps | {tap: spoil(reference.taps[tap])})
+    options = {"size": "tiny", "frame": tmp_path / "points.npy", "crop": 0, "det": True, "threads": 1}
+    record = support.run_cells("ptv3_taps", tmp_path, device_taps=tmp_path / "dump.npz", **options).record
+    assert (record["status"], record["summary"]["first_bad_tap"]) == ("failed", tap)
+    assert tap in record["finding"]
 
 
 @pytest.mark.parametrize(
@@ -349,15 +349,14 @@ def test_the_original_s_command_line_and_report(tmp_path):
     assert [*report["taps"], *report["det_taps"]] == list(MODULES)
     for section in ("det_teacher", "det_qhead_golden_inputs"):
         assert all(report[section][tap]["pcc"] > 0.99 for tap in ("det.norm3", "det.head.dim", "query_heatmap_score"))
-    assert result.report.count("<img") == 5
+    assert result.report.count("<img") == 7
 
 
 def on_tenstorrent(tmp_path, **changes):
     def go():
         run = wb.start_run("ptv3_taps", study.Params, values)
-        reference = study.Reference(study.prepare(run))
-        comparison = study.Comparison(run, reference, study.replay(run, reference))
-        return comparison.rows, study.headline(comparison), study.finding(run, comparison)
+        found = live(run, study.prepare(run))
+        return found.rows, found.report, list(found.port.variants)
 
     support.needs_ttnn()
     values = support.defaults("ptv3_taps", out=tmp_path, det=True, eager_check=True, threads=1, **changes)
@@ -366,19 +365,19 @@ def on_tenstorrent(tmp_path, **changes):
 
 @pytest.mark.slow
 def test_true_size_builds_on_the_mock(tmp_path):
-    rows, summary, finding = on_tenstorrent(tmp_path, device="tt-mock", crop=5, qhead=True, dtype="bfp8_b")
+    rows, summary, variants = on_tenstorrent(tmp_path, device="tt-mock", crop=5, qhead=True, dtype="bfp8_b")
     assert [(row["tap"], row["pcc"], row["reason"]) for row in rows] == [
         (tap, None, "the mock computes no values") for tap in MODULES
     ]
     assert summary["capture_s"] is summary["seg_label_agreement"] is None
-    assert "(taps, dettaps, detteacher, qhead, local)" in finding
+    assert variants == ["dettaps", "detteacher", "qhead", "taps"]
 
 
 @support.simulator
 def test_values_on_the_simulator(tmp_path):
     np.save(tmp_path / "points.npy", GOLDEN["io.points"][:300])
     options = {"size": "tiny", "frame": tmp_path / "points.npy", "crop": 0, "no_teacher": True}
-    rows, summary, finding = on_tenstorrent(tmp_path, device="tt", **options)
-    assert {row["status"] for row in rows} == {"ok"}, finding
+    rows, summary, variants = on_tenstorrent(tmp_path, device="tt", **options)
+    assert ({row["status"] for row in rows}, variants) == ({"ok"}, ["dettaps", "taps"])
     assert summary["seg_label_agreement"] > 0.9
     assert summary["replay_vs_eager_seg_equal"]

@@ -14,7 +14,7 @@ import workbench as wb
 from workbench.core import roofline
 from workbench.core.errors import nearest
 from workbench.core.host import files, yaml_text
-from workbench.studies.conv_slices import shapes
+from workbench.studies.conv_slices import sources
 
 SHAPE = "{height: 8, width: 8, cin: 4, cout: 4, k: 3}"
 WORDS = st.from_regex(r"[0-9a-zA-Z_.:+]{1,6}", fullmatch=True) | st.sampled_from(["no", "on", "0x0F", "1_1", "12.10"])
@@ -63,7 +63,7 @@ def test_shapes_in_a_yml_file_beside_a_macos_file(tmp_path, monkeypatch):
     (folder / "mine.yml").write_text("".join(f"{name}: {SHAPE}\n" for name in ("1_1", "11", "on", "no")))
     (folder / "._mine.yaml").write_bytes(b"\0\5\x16\7\xff")
     monkeypatch.chdir(tmp_path)
-    assert list(shapes.read(None))[-4:] == ["1_1", "11", "on", "no"]
+    assert list(sources.read(None))[-4:] == ["1_1", "11", "on", "no"]
 
 
 def test_an_npz_that_expands_past_the_limit_is_not_read(tmp_path, monkeypatch):

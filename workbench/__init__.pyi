@@ -1,4 +1,3 @@
-from .analysis import localise as localise
 from .analysis.check_port import PortCheck as PortCheck
 from .analysis.check_port import check_port as check_port
 from .analysis.measure import Measurement as Measurement
@@ -10,6 +9,7 @@ from .analysis.profile import profile as profile
 from .analysis.profile import read_profile as read_profile
 from .analysis.search_precision import search_precision as search_precision
 from .analysis.search_result import PrecisionSearch as PrecisionSearch
+from .analysis.sweep_result import Sweep as Sweep
 from .backends.counting import count as count
 from .core import formats as formats
 from .core import roofline as roofline
@@ -37,8 +37,9 @@ from .core.work import Work as Work
 from .models.points import read_points as read_points
 from .report import plots as plots
 from .report.runs import load_runs as load_runs
+from .runner.old_sweep import run_in_process as run_in_process
+from .runner.old_sweep import run_sweep as run_sweep
 from .runner.parameters import Params as Params
 from .runner.run import Run as Run
 from .runner.run import start_run as start_run
-from .runner.sweep import run_in_process as run_in_process
-from .runner.sweep import run_sweep as run_sweep
+from .runner.sweep import sweep as sweep

@@ -124,7 +124,7 @@ class PortCheck(Result):
             )
         if not self.check.passed:
             return " ".join(filter(None, [f"{subject} is wrong {where}: {self.check.reason}.", self._failures()]))
-        return f"{subject} is right {where}{self._error()}. {self._layers()}"
+        return f"{subject} is right {where}{self._error()}. {self._layers()}".strip()
 
     def _first_token(self) -> str:
         first = self.check.first_difference if self.check is not None else None
@@ -158,7 +158,7 @@ class PortCheck(Result):
     def _layers(self) -> str:
         compared = [row for row in self.layer_rows if row["status"] != "skipped"]
         if not compared:
-            return "No layer could be compared."
+            return "No layer could be compared." if self.layer_rows else ""
         format_ = wording.format_of(self.labels)
         text = f"All {wording.plural(len(compared), 'layer')} are within {format_}'s rounding error"
         if tolerated := sum("tolerated" in row for row in compared):
@@ -179,7 +179,10 @@ class PortCheck(Result):
 
     def rows(self) -> list[Row]:
         own = make_row(check=self.check, keep=self.answers, warnings=list(self.warnings), **self.labels)
-        return [own, *self.layer_rows]
+        return [own | {"role": "checked"}, *self.layer_rows]
+
+    def columns(self) -> Row:
+        return self.rows()[0] | {"verdict": self.verdict, "first_bad": self.first_bad}
 
     def summary(self) -> Row:
         bad = layers.first_bad(self.layer_rows) or {}
@@ -251,6 +254,7 @@ def check_port(
     to_device: Callable[..., Any] | None = None,
     from_device: Callable[[Any], Any] | None = None,
     fidelity: Any = None,
+    slack: float = 1,
     name: str | None = None,
 ) -> PortCheck:
     """Compare a port with its model, output by output and layer by layer, and name the first bad module.
@@ -278,12 +282,13 @@ def check_port(
     to_device, from_device: for a function with layouts of its own. `to_device(*inputs)` returns what it takes, and
         `from_device(output)` what the model returns. Neither is timed.
     fidelity: Tenstorrent's math fidelity, such as "LoFi", for a dump or an emulation. A ttnn port's ops tell theirs.
+    slack: multiplies each limit that the format gives, for a port whose kernels round more than an emulation does.
     name: what to call the port.
     """
     options = variants.Options.parse(
         dtype, policy, tap_names, conversions=Conversions(to_device, from_device), fidelity=fidelity
     )
-    criteria = Criteria(tolerance, pcc, metric, options.policy.tolerance if options.policy else None)
+    criteria = Criteria(tolerance, pcc, metric, options.policy.tolerance if options.policy else None, slack)
     model, port = frameworks.runnable(model), frameworks.runnable(port)
     name = name or ("The dump" if isinstance(port, Mapping) else frameworks.title(model if port is None else port))
     if not (port is None or isinstance(port, str | os.PathLike | Mapping)):
@@ -294,15 +299,16 @@ def check_port(
         stored = dump_reference.Stored(model)
         values = dump_reference.values_of_dump(stored, port, options.tap_names or {})
         dtype = options.dtype or dumps.narrowest_format({str(i): value.data for i, value in enumerate(values)})
-        about = About(name, hardware.resolve("cpu"), dtype)
-        return _against_dump(stored, values, about, criteria, is_guessed=not options.dtype)
+        about = About(name, hardware.NO_DEVICE, dtype)
+        return _against_dump(stored, values, about, criteria, options.fidelity, is_guessed=not options.dtype)
     if variants.is_dump(model):
         inputs = variants.inputs_in(model) if inputs is None else inputs
         with Sessions.of(port, inputs, device, session, framework) as sessions:
             stored = dump_reference.Stored(model)
             tested = variants.as_port(port, inputs, sessions, options)
             about = About(name, sessions.main.device, tested.dtype)
-            return _against_dump(stored, dump_reference.values_of_run(stored, tested), about, criteria)
+            values = dump_reference.values_of_run(stored, tested)
+            return _against_dump(stored, values, about, criteria, options.fidelity or tested.fidelity)
     if variants.is_dump(port) and inputs is None and frameworks.has_module(model):
         inputs = variants.inputs_in(port)
     label = trials.EXAMPLE if inputs is not None or data is None else "data[0]"
@@ -336,6 +342,8 @@ def check_port(
             first.checks = {}
         answers = kept.take(found, tested.dtype) if found else None
         del found, expected
+        if not first.checks and tested.has_values and tested is not reference and port is not None:
+            first.checks = {"": Check(False, "it gives no output to compare: return its tensors", undecided=True)}
         trials.note_on(first, reference, tested)
         tried = [first, *_further(first, reference, tested, rest, criteria)]
 
@@ -388,16 +396,25 @@ def _mode_matters(tested: Adapter) -> bool:
 
 
 def _against_dump(
-    stored: dump_reference.Stored, values: list[Value], about: About, criteria: Criteria, is_guessed: bool = False
+    stored: dump_reference.Stored,
+    values: list[Value],
+    about: About,
+    criteria: Criteria,
+    fidelity: str | None,
+    is_guessed: bool = False,
 ) -> PortCheck:
     dtype = str(about.dtype)
-    checks, rows = dump_reference.compare(stored, values, dtype, criteria)
-    notes = [RunWarning("no_taps", "with no model, only each tap's chained error is known, which hides a small fault")]
+    usual = max(tolerances.of(dtype).output, tolerances.LOFI if fidelity == "LoFi" else 0) * criteria.slack
+    checks, rows = dump_reference.compare(stored, values, usual, criteria)
+    notes = []
+    if rows:
+        text = "with no model, only each tap's chained error is known, which hides a small fault"
+        notes.append(RunWarning("no_taps", text))
     if not stored.is_ordered:
         notes.append(RunWarning("no_taps", "safetensors files keep no order, so no tap can be named as the first"))
     trial = Trial("the dump", checks, None, layer_rows=rows)
     if not trial.agrees and is_guessed and not criteria.are_stated:
-        coarser, coarser_rows = dump_reference.compare(stored, values, "bf16", criteria)
+        coarser, coarser_rows = dump_reference.compare(stored, values, tolerances.DEFAULT, criteria)
         if all(coarser.values()) and not layers.first_bad(coarser_rows):
             trials.leave_undecided(trial, f"its format was guessed as {dtype}, and bf16 would pass: give dtype")
     return PortCheck(

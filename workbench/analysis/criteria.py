@@ -24,6 +24,7 @@ class Criteria:
     pcc: float | None = None
     metric: Metric | None = None
     bound: float | None = None  # a policy's tolerance, which bounds the outputs and leaves the layers to be judged
+    slack: float = 1  # multiplies each limit that the format gives
 
     def __post_init__(self) -> None:
         given = self.tolerance.values() if isinstance(self.tolerance, Mapping) else [self.tolerance]
@@ -32,6 +33,8 @@ class Criteria:
                 raise WorkbenchError(f"tolerance is {value!r}, and must be over 0")
         if self.pcc is not None and not (isinstance(self.pcc, numbers.Real) and 0 < self.pcc <= 1):
             raise WorkbenchError(f"pcc is {self.pcc!r}, and must be over 0 and at most 1")
+        if not (isinstance(self.slack, numbers.Real) and self.slack > 0):
+            raise WorkbenchError(f"slack is {self.slack!r}, and must be over 0")
         if self.metric is not None and not callable(self.metric):
             raise WorkbenchError("metric must be a function of the port's outputs and the reference's")
         if self.metric and isinstance(self.tolerance, Mapping):

@@ -12,7 +12,6 @@ from workbench.backends.adapter import ROOT, Adapter, Origin, Reference, Visit
 from workbench.backends.recording import Value
 from workbench.core import tolerances
 from workbench.core.check import Check
-from workbench.core.errors import WorkbenchError
 from workbench.core.record import Row
 
 JUMP = 4  # an error that is this many times the largest before it is no longer rounding
@@ -56,13 +55,10 @@ def values_of_run(reference: Stored, port: Adapter) -> list[Value]:
 
 
 def compare(
-    reference: Stored, values: Sequence[Value], dtype: str, criteria: Criteria
+    reference: Stored, values: Sequence[Value], usual: float, criteria: Criteria
 ) -> tuple[dict[str, Check], list[Row]]:
-    """Return the outputs' checks, and a row for each tap."""
+    """Return the outputs' checks, and a row for each tap if there are inner ones. Each may err by `usual`."""
     criteria.require_known(reference.output_taps)
-    if criteria.metric:
-        raise WorkbenchError("a dump of the reference is compared by tolerance or pcc, and not by a metric")
-    usual = tolerances.of(dtype).output
     pairs = Finder(values, dict.fromkeys(reference.taps, usual), lambda *_: None).pair_all(reference, {})
     shared = [tap for tap, pair in pairs.items() if pair.is_named or pair.agrees]
 
@@ -83,7 +79,11 @@ def compare(
     for tap in _stays_off(shared, checks)[:1] if reference.is_ordered and not criteria.are_stated else ():
         rows[tap] |= {"status": "wrong", "reason": checks[tap].reason} | _span(tap, list(reference.taps), shared)
     lacking = Check(False, "the output was not compared, since the port lacks it: give tap_names", undecided=True)
-    return {tap: checks.get(tap, lacking) for tap in reference.output_taps}, list(rows.values())
+    outputs = {tap: checks.get(tap, lacking) for tap in reference.output_taps}
+    if criteria.metric and checks.keys() >= outputs.keys():
+        found = {tap: pairs[tap].data for tap in outputs}
+        outputs = verdict.by_metric(found, {tap: reference.taps[tap] for tap in outputs}, criteria)
+    return outputs, list(rows.values()) if len(rows) > len(reference.output_taps) else []
 
 
 def _span(wrong: str, taps: list[str], shared: Collection[str]) -> Row:

@@ -42,7 +42,7 @@ class Judged:
     fields: Row
 
 
-def compare_taps(reference: Reference, tested: Adapter, outputs_agree: bool = False) -> list[Row]:
+def compare_taps(reference: Reference, tested: Adapter, outputs_agree: bool = False, slack: float = 1) -> list[Row]:
     """Return a row for each tap, with the status `wrong` on a module that errs more than its format explains.
 
     A port that can run in float32 is tried so first, where a wrong epsilon or GELU is not hidden by the rounding.
@@ -52,15 +52,14 @@ def compare_taps(reference: Reference, tested: Adapter, outputs_agree: bool = Fa
     if not tested.has_values or tested is reference:
         return []
     hardware.require_memory(4 * sum(x.nbytes for x in reference.tapped[0].values()), "the taps")
+    compared = functools.partial(_Comparison, reference, outputs_agree=outputs_agree, slack=slack)
     rows = []
     if wide := tested.in_float32(reference):
-        rows = _Comparison(reference, *wide, outputs_agree).rows()
+        rows = compared(*wide).rows()
     if not first_bad(rows):
-        rows = _Comparison(
-            reference, reference, tested, outputs_agree, look_closer=tested.is_foreign and not wide
-        ).rows()
+        rows = compared(reference, tested, look_closer=tested.is_foreign and not wide).rows()
     if not first_bad(rows) and not outputs_agree and (compiled := tested.record_compiled()):
-        rows = _Comparison(reference, reference, tested, outputs_agree, recorded=compiled).rows()
+        rows = compared(reference, tested, recorded=compiled).rows()
 
     settings = tested.other_settings(reference)
     for before, row in zip([{}, *rows], rows, strict=False):
@@ -79,6 +78,7 @@ class _Comparison:
         local: Reference,
         tested: Adapter,
         outputs_agree: bool,
+        slack: float,
         look_closer: bool = False,
         recorded: tuple[list[Value], Arrays] | None = None,
     ) -> None:
@@ -86,6 +86,7 @@ class _Comparison:
         self.local = local
         self.tested = tested
         self.outputs_agree = outputs_agree
+        self.slack = slack
         self.look_closer = look_closer
         self.expected, self.origins = reference.tapped
         self.chosen, self.activations = tested.rounding(reference.weights())
@@ -211,14 +212,14 @@ class _Comparison:
             return Judged(
                 found.flipped, limit, found.reason if found.flipped > limit else "", {"flipped": found.flipped}
             )
-        usual = min(max(emulated.rel_l2 or 0, least), tolerances.MOST / FACTOR)
+        usual = min(self.slack * max(emulated.rel_l2 or 0, least), tolerances.MOST / FACTOR)
         fields = {"local_rel_l2": found.rel_l2, "sound_rel_l2": usual, "limit": FACTOR * usual}
         if found.rel_l2 is None:
             return Judged(math.inf, FACTOR * usual, found.reason, fields)
         reason = ""
         for part in ("channel", "row"):  # one lost row among a hundred thousand hardly moves the whole
             worst = getattr(found, f"worst_{part}")
-            normal = max(getattr(emulated, f"worst_{part}") or 0, 2 * usual)
+            normal = max(self.slack * (getattr(emulated, f"worst_{part}") or 0), 2 * usual)
             if worst > 2 * FACTOR * normal:
                 reason = f"its worst {part} has a local error of {worst:.3g}, {_times(worst / normal)}"
         if found.rel_l2 > FACTOR * usual:
@@ -229,7 +230,7 @@ class _Comparison:
         self, tap: str, first: Judged, found: np.ndarray, local: np.ndarray, emulated: np.ndarray
     ) -> Judged:
         """Judge again where one error misleads: for a small channel, a decision, or a table of positions."""
-        usual = verdict.usual_tolerance(self.tested.dtype)
+        usual = self.slack * verdict.usual_tolerance(self.tested.dtype)
         if not first.reason:
             found = padding.left_out(found, local, self._padding(tap, local))
             check = check_close(found, local, max(first.limit, usual), emulated=emulated)

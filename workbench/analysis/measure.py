@@ -13,14 +13,14 @@ from workbench.backends.function import Conversions
 from workbench.backends.sessions import Sessions
 from workbench.core import interleave, roofline, wording
 from workbench.core.check import Check
-from workbench.core.errors import WorkbenchError
+from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host import progress
 from workbench.core.interleave import Comparison
 from workbench.core.record import Row
 from workbench.core.result import About, Result
-from workbench.core.roofline import Floor
-from workbench.core.rows import make_row
-from workbench.core.session import Session
+from workbench.core.roofline import Ceilings, Floor
+from workbench.core.rows import as_headline, make_row
+from workbench.core.session import COUNTERS, Session
 from workbench.core.timing import Timing, time_replays
 from workbench.core.trace import Trace
 from workbench.core.work import Work
@@ -50,6 +50,11 @@ class Measurement(Result):
     def x_floor(self) -> float | None:
         """The median over the floor."""
         return self.row.get("x_floor")
+
+    def without(self, *kinds: str) -> Measurement:
+        """Leave out the warnings of those kinds, for a caller that has answered them in another way."""
+        left = [text for text in self.warnings if RunWarning.kind_of(text) not in kinds]
+        return dataclasses.replace(self, warnings=left, row=self.row | {"warnings": left})
 
     def sentence(self) -> str:
         subject = self.about.model
@@ -103,13 +108,21 @@ class Measurement(Result):
 
     def rows(self) -> list[Row]:
         own, *layers = self.check.rows() if self.check is not None else [{}]
+        own.pop("role", None)
         merged = own | self.row | {"warnings": [*own.get("warnings", ()), *self.warnings]}
-        return [merged, *(self.reference.rows() if self.reference else ()), *layers]
+        reference = [self.reference.row | {"role": "reference"}] if self.reference else []
+        return [merged, *reference, *layers]
+
+    def columns(self) -> Row:
+        row = (self.check.columns() if self.check is not None else {}) | self.rows()[0]
+        if self.reference:
+            row["reference_ms"] = self.reference.row.get("median_ms")
+        return row | ({"speed": self.speed.verdict, "time_ratio": self.speed.ratio} if self.speed else {})
 
     def summary(self) -> Row:
         fields = self.check.summary() if self.check is not None else {}
         fields |= {name: self.row.get(name) for name in SUMMARY}
-        fields["headline"] = {k: v for k, v in self.row.items() if not k.endswith(("samples_ms", "warnings"))}
+        fields["headline"] = as_headline(self.row)
         if self.speed:
             low, high = self.speed.ci
             fields |= {"speed": self.speed.verdict, "time_ratio": self.speed.ratio}
@@ -150,6 +163,7 @@ def measure(
     budget_s: float | None = 20,
     cold: bool = False,
     work: Work | None = None,
+    ceilings: Ceilings | None = None,
     warm_with: Sequence[Trace] | None = None,
     name: str | None = None,
 ) -> Measurement:
@@ -171,11 +185,12 @@ def measure(
     check: the result of `wb.check_port` or `wb.check_close`. What that found wrong is counted, and not timed.
     warmup, reps, budget_s, cold, warm_with: as for `wb.time_replays`.
     work: what a trace does, if that is not to be counted from its function.
+    ceilings: those of a trace's floor, in place of the ones that are measured on its device.
     name: what to call the model.
     """
     replays = _Replays(warmup, reps, budget_s, cold, warm_with)
     if isinstance(model, Trace):
-        return _of_trace(model, work, check, replays, name or frameworks.title(model.fn))
+        return _of_trace(model, work, ceilings, check, replays, name or frameworks.title(model.fn))
 
     name = name or frameworks.title(model)
     options = variants.Options.parse(dtype, policy, tap_names, conversions=Conversions(to_device, from_device))
@@ -207,11 +222,17 @@ def is_wrong(check: PortCheck | Check | None) -> bool:
 
 
 def _of_trace(
-    trace: Any, work: Work | None, check: PortCheck | Check | None, replays: _Replays, name: str
+    trace: Any,
+    work: Work | None,
+    ceilings: Ceilings | None,
+    check: PortCheck | Check | None,
+    replays: _Replays,
+    name: str,
 ) -> Measurement:
-    work = work or trace.session.count(trace.fn, *trace.inputs)
+    if work is None and trace.session.framework in COUNTERS:
+        work = trace.session.count(trace.fn, *trace.inputs)
     timing = replays.time(None if is_wrong(check) else trace)
-    return _measurement(timing, work, check, trace.session, name, {"dtype": work.dtype}, [])
+    return _measurement(timing, work, check, trace.session, name, {"dtype": work and work.dtype}, [], ceilings)
 
 
 def _of_adapter(
@@ -236,10 +257,10 @@ def _measurement(
     name: str,
     labels: Row,
     notes: Sequence[str],
+    ceilings: Ceilings | None = None,
 ) -> Measurement:
     card = roofline.card_of(session.device.name, session.device.kind)
-    ceilings = None
-    if work is not None and labels.get("numerics") != "emulated":
+    if ceilings is None and work is not None and labels.get("numerics") != "emulated":
         with contextlib.suppress(WorkbenchError):  # `make_row` then says why there is no floor
             ceilings = session.ceilings_for(work, timing.median_ms) or (card.ceilings() if card else None)
     port_check = None if isinstance(check, Check) else check

@@ -202,7 +202,7 @@ class Prediction(Result):
         return display.table([times | parts | work | l1])
 
     def rows(self) -> list[Row]:
-        return [self.row]
+        return [self.row | {"role": "predicted"}]
 
     def summary(self) -> Row:
         row = self.row

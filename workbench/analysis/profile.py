@@ -145,7 +145,8 @@ class Profile(Result):
 
     def rows(self) -> list[Row]:
         """Return the whole pass's row. `files` has the ops."""
-        return [self.headline() | {"clock": "profiler", "dtype": self.about.dtype, "warnings": self.warnings}]
+        fields = {"role": "profiled", "clock": "profiler", "dtype": self.about.dtype, "warnings": self.warnings}
+        return [self.headline() | fields]
 
     def op_rows(self) -> list[Row]:
         """Return a row for each op, with its best advice, for a run whose rows are ops."""

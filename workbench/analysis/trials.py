@@ -125,7 +125,7 @@ def _on_each(made: Mapping[str, Any], reference: Reference, tested: Adapter, cri
             label = f"a later tick, {label}"
         trial = _attempt(label, other, tested, expected, criteria)
         if not trial.passed and criteria.are_stated:  # they were stated for real inputs
-            usual = _attempt(label, other, tested, expected, Criteria())
+            usual = _attempt(label, other, tested, expected, Criteria(slack=criteria.slack))
             trial = usual if usual.passed else trial
         if trial.agrees:  # whether the format is good enough is asked of real inputs
             trial.checks = {name: _passing(check) for name, check in trial.checks.items()}
@@ -176,7 +176,7 @@ def _localise(trial: Trial, criteria: Criteria, draws_noise: bool) -> None:
         return
     reference, tested = trial.pair
     trial.pair = None
-    trial.layer_rows = layers.compare_taps(reference, tested, outputs_agree=trial.agrees)
+    trial.layer_rows = layers.compare_taps(reference, tested, trial.agrees, criteria.slack)
     if tested is reference:
         return
     differs = not trial.agrees or any(check.flipped for check in trial.checks.values())

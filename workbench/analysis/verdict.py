@@ -60,7 +60,7 @@ def _compared(
     if not pairs:
         return {}
     if criteria.metric:
-        return _by_metric(pairs, expected, criteria)
+        return by_metric(pairs, expected, criteria)
 
     checks = _check_each(pairs, expected, reference, tested, criteria)
     if any(check.status == "wrong" for check in checks.values()) and (plain := _without_fast_path(expected, reference)):
@@ -110,7 +110,7 @@ def usual_tolerance(dtype: str) -> float:
     return min(tolerances.of(dtype).output, tolerances.DEFAULT)
 
 
-def _by_metric(pairs: Arrays, expected: Arrays, criteria: Criteria) -> dict[str, Check]:
+def by_metric(pairs: Arrays, expected: Arrays, criteria: Criteria) -> dict[str, Check]:
     """Let the metric decide. Each output still has its figures, and may not be NaN or miss a stated PCC."""
     checks = {}
     for name, x in pairs.items():
@@ -136,9 +136,10 @@ def _check_each(
         if limit := criteria.tolerance_of(name) or criteria.noise_at_pcc:
             checks[name] = criteria.with_pcc(within(x, wanted, limit))
             continue
-        check = check_output(x, wanted, criteria.bound or usual_tolerance(tested.dtype))
+        check = check_output(x, wanted, criteria.bound or criteria.slack * usual_tolerance(tested.dtype))
         if not check and name in emulated():
-            limit = criteria.bound or max(usual_tolerance(tested.dtype), _explained(emulated()[name], wanted))
+            explained = max(usual_tolerance(tested.dtype), _explained(emulated()[name], wanted))
+            limit = criteria.bound or criteria.slack * explained
             check = check_output(x, wanted, limit, emulated()[name])
         checks[name] = check if criteria.bound or criteria.pcc else _good_enough(check, x, wanted)
         checks[name] = criteria.with_pcc(checks[name])

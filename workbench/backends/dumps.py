@@ -174,7 +174,7 @@ def distance(x: np.ndarray, wanted: np.ndarray) -> float:
 def fit(x: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """`x` in the shape of `wanted`. It may have padding, axes of size 1, its rows merged, or its channels last.
 
-    A tap that fits no layout keeps its shape, for the localiser to report.
+    A tap that fits no layout keeps its shape, for the check to report.
     """
     is_cube = x.ndim > 3 and x.shape == np.moveaxis(x, 1, -1).shape  # which has one shape in both layouts
     if not x.size or (x.shape == wanted.shape and not is_cube):

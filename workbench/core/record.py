@@ -23,6 +23,7 @@ from workbench.core.host import files, provenance
 SCHEMA = "workbench-run/1"
 ROW_STATUSES = ("ok", "rejected", "skipped", "wrong", "undecided", "error", "timeout")
 FAILING = ("wrong", "undecided", "error", "timeout")
+NO_NAMES = ("status", "reason", "clock", "numerics", "binds", "floor_device", "floor_source")
 PACKAGES = "device-workbench numpy torch triton jax ttnn onnxruntime onnxruntime-gpu papermill".split()
 
 Record = dict[str, Any]
@@ -64,6 +65,12 @@ def time_ms(row: Row) -> float | None:
     return None
 
 
+def failed(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows that fail a run. A sweep's variants are `optional`, as long as one of them is right."""
+    has_right_variant = any(row.get("optional") and row["status"] == "ok" for row in rows)
+    return [row for row in rows if row["status"] in FAILING and not (row.get("optional") and has_right_variant)]
+
+
 def plain(value: Any) -> Any:
     """`value` as strict JSON holds it: NaN and infinity become null."""
     if isinstance(value, float):
@@ -80,16 +87,17 @@ def plain(value: Any) -> Any:
 
 
 def label(row: Mapping[str, Any], key: Sequence[str]) -> str:
-    """What tells a row from the others of its run; `key` is the record's `row_key`."""
-    return " ".join(str(row[name]) for name in key if row.get(name) is not None)
+    """Name a row by the fields of `key`, as in "eager, batch 8"."""
+    values = {name: row[name] for name in key if row.get(name) is not None}
+    return ", ".join(value if isinstance(value, str) else f"{name} {value}" for name, value in values.items())
 
 
-def by_label(rows: list[Row], key: list[str]) -> dict[str, Row]:
-    """Rows with no key are known by their text fields, and then by their order."""
+def by_label(rows: list[Row], key: Sequence[str]) -> dict[str, Row]:
+    """Name each row. One with no field of the key is known by its text fields, and then by its order."""
     labelled: dict[str, Row] = {}
     for row in rows:
-        fields = key or [k for k, v in row.items() if isinstance(v, str) and k not in ("status", "reason", "clock")]
-        name = stem = label(row, fields) or "row"
+        texts = [name for name, value in row.items() if isinstance(value, str) and name not in NO_NAMES]
+        name = stem = label(row, key) or label(row, texts) or "row"
         count = 1
         while name in labelled:
             count += 1

@@ -32,7 +32,7 @@ class About:
 
     @property
     def where(self) -> str:
-        return wording.where({"device": vars(self.device)})
+        return wording.where({"device": vars(self.device)}) if self.device.name else ""
 
     def __str__(self) -> str:
         return ", ".join(filter(None, (self.model, self.dtype, self.where, f"{self.when:%Y-%m-%d %H:%M:%S} UTC")))
@@ -42,6 +42,7 @@ class About:
 class Result:
     about: About
     warnings: list[str] = dataclasses.field(default_factory=list)
+    axes: tuple[str, ...] = ()  # the fields that name its rows, if it is a sweep
 
     def sentence(self) -> str:
         """Say what was found, with the answer first."""
@@ -51,6 +52,9 @@ class Result:
         """Return the figures behind the sentence."""
         return None
 
+    def shown_table(self) -> "Table | None":
+        return self.table()
+
     def plot(self) -> Any:
         """Return a matplotlib figure, or None where there is nothing to draw."""
         return importlib.import_module(PLOTS).draw(self)
@@ -58,6 +62,10 @@ class Result:
     def rows(self) -> list[Row]:
         """Return the rows that `run.add` records. The first is the result's own."""
         raise NotImplementedError
+
+    def columns(self) -> Row:
+        """Return what it adds to a sweep's row."""
+        return self.rows()[0]
 
     def summary(self) -> Row:
         """Return the fields that `run.add` puts in the run's summary."""
@@ -77,7 +85,7 @@ class Result:
     def _text_html(self) -> str:
         from workbench.core import display
 
-        parts: list[Any] = [display.Note(self.sentence()), self.table()]
+        parts: list[Any] = [display.Note(self.sentence()), self.shown_table()]
         parts += [display.Caution(f"Warning: {text}.") for text in self.warnings]
         parts.append(display.Caption(self.about))
         return "".join(part._repr_html_() for part in parts if part is not None)

@@ -79,6 +79,11 @@ def make_row(
     return without_false_times(row, timing.device)
 
 
+def as_headline(row: Row) -> Row:
+    """Return the fields of a row that a run's summary repeats."""
+    return {name: x for name, x in row.items() if not name.endswith(("samples_ms", "warnings", "outputs"))}
+
+
 def may_have_time(row: Row, device: Device | None) -> bool:
     """Only a real device has one, computing in the row's own format, with a result that is not wrong."""
     real = device is None or device.mode == "real"

@@ -168,6 +168,10 @@ class Trace:
                 return Check(False, f"output {index}: {check.reason}")
         return Check(True, against_itself=True)
 
+    def checked_elsewhere(self) -> None:
+        """Take back the warning of `verify=False`, for a caller that checks a replay on other inputs itself."""
+        self.warnings = [text for text in self.warnings if RunWarning.kind_of(text) != "unverified"]
+
     @property
     def ballast_bytes(self) -> int:
         return max(3 * (self.session.device.facts.get("cache_bytes") or 0), 1 << 27)

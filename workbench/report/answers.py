@@ -2,11 +2,12 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from workbench.backends.adapter import output_name
-from workbench.core import kept, tolerances, wording
+from workbench.core import kept, record, tolerances, wording
 from workbench.core.check import Check, check_close, worst
 from workbench.core.errors import WorkbenchError
 from workbench.core.record import Record
@@ -24,8 +25,8 @@ class Answer:
 
 def compare(a: Record, b: Record, tolerance: float | None = None) -> list[Answer]:
     """One for each label under which a run kept outputs. By default the tolerance follows each tensor's format."""
-    before = a.get("outputs") or {}
-    after = b.get("outputs") or {}
+    before = _kept(a)
+    after = _kept(b)
     renamed = _renamed(a, b)
     found = []
     for label in before:
@@ -44,10 +45,19 @@ def compare(a: Record, b: Record, tolerance: float | None = None) -> list[Answer
     return found
 
 
+def _kept(run: Record) -> dict[str, Any]:
+    """Return a run's kept outputs by their rows' names. Some stored runs have them under the key's bare values."""
+    key = run.get("row_key") or ()
+    names = {
+        " ".join(str(row[x]) for x in key if row.get(x) is not None): record.label(row, key) for row in run["rows"]
+    }
+    return {names.get(label) or label: outputs for label, outputs in (run.get("outputs") or {}).items()}
+
+
 def _renamed(a: Record, b: Record) -> dict[str, str]:
     """A label may hold the precision that is under test. Its match follows the rows', or is the only one left."""
-    before = a.get("outputs") or {}
-    after = b.get("outputs") or {}
+    before = _kept(a)
+    after = _kept(b)
     lost = [label for label in before if label not in after]
     gained = [label for label in after if label not in before]
     if len(lost) == len(gained) == 1:

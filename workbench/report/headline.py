@@ -45,12 +45,8 @@ def is_profile(run: Record) -> bool:
 def subject(run: Record) -> str:
     """Name the result that the three answers are of."""
     row = {} if is_profile(run) else row_of(run)  # a profile's finding names its profiler
-    label = row.get("of") or " ".join(_key_field(name, row[name]) for name in run["row_key"] if row.get(name))
+    label = row.get("of") or record.label(row, run["row_key"])
     return "; ".join(filter(None, [label, row.get("measured_by")]))
-
-
-def _key_field(name: str, value: object) -> str:
-    return value if isinstance(value, str) else f"{name}={value}"
 
 
 def row_of(run: Record) -> Row:
@@ -124,13 +120,14 @@ def _floor(row: Row) -> Answer:
 
 def _verdict(run: Record, row: Row) -> Answer:
     rows = run["rows"]
-    if wrong := sum(other["status"] == "wrong" for other in rows):
+    if wrong := sum(other["status"] == "wrong" for other in record.failed(rows)):
         return Answer("Result", "wrong", f"in {wrong:,} of {wording.plural(len(rows), 'row')}", bad=True)
-    if undecided := sum(other["status"] == "undecided" for other in rows):
+    if undecided := sum(other["status"] == "undecided" for other in record.failed(rows)):
         return Answer("Result", "undecided", f"in {undecided:,} of {wording.plural(len(rows), 'row')}", bad=True)
     if run["status"] != "ok":
         return Answer("Result", "unknown", "the run did not end well", bad=True)
     native = [other for other in rows if other.get("numerics") != "emulated" and is_checked(other)]
+    native = [other for other in native if other["status"] == "ok"]
     if not native and not is_checked(row):
         emulated = any(map(is_checked, rows))
         return Answer("Result", "emulated only" if emulated else "not checked")

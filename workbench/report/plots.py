@@ -1,6 +1,5 @@
 """The plots that several studies share, and the style of all. A function returns a figure, which a cell shows."""
 
-import functools
 import io
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +12,7 @@ from cycler import cycler
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.text import Text
 
 from workbench.core import display, record, wording
@@ -66,7 +66,24 @@ class Plot(Figure):
 
     def savefig(self, *args: Any, **options: Any) -> None:
         with matplotlib.rc_context(STYLE):  # ticks are made only now
+            self._restyle()
             super().savefig(*args, **options)
+
+    def _restyle(self) -> None:
+        """Give the style to what a cell has drawn outside it. A name with a $ in it stays text."""
+        for ax in self.axes:
+            if title := ax.get_title("center"):
+                ax.set_title("", loc="center")
+                ax.set_title(title)
+            if isinstance(ax.xaxis.get_major_locator(), ticker.AutoLocator) and ax.get_xlim()[1] >= 1000:
+                ax.locator_params(axis="x", nbins=max(int(self.get_figwidth() - 1) // len(self.axes), 2))  # for room
+            ax.get_xticklabels()  # which makes them
+            ax.get_yticklabels()
+        for legend in self.findobj(Legend):
+            legend.set_frame_on(False)
+        for text in self.findobj(Text):
+            if "$" in text.get_text() and not text.get_text().startswith("$\\mathdefault"):
+                text.set_parse_math(False)
 
     def png(self) -> bytes:
         png = io.BytesIO()
@@ -89,26 +106,8 @@ def figure(columns: int = 1, height: float = 3.4, rows: int = 1, width: float = 
 
 
 def styled(draw: Callable[Args, Result]) -> Callable[Args, Result]:
-    """For a function that returns a plot: it draws in our style, and a name with a $ in it stays text."""
-
-    @functools.wraps(draw)
-    def drawn(*args: Args.args, **options: Args.kwargs) -> Result:
-        with matplotlib.rc_context(STYLE):
-            fig = draw(*args, **options)
-            if isinstance(fig, Figure):
-                for ax in fig.axes:
-                    if isinstance(ax.xaxis.get_major_locator(), ticker.AutoLocator) and ax.get_xlim()[1] >= 1000:
-                        ax.locator_params(
-                            axis="x", nbins=max(int(fig.get_figwidth() - 1) // len(fig.axes), 2)
-                        )  # or they collide
-                    ax.get_xticklabels()  # which makes them
-                    ax.get_yticklabels()
-                for text in fig.findobj(Text):
-                    if "$" in text.get_text() and not text.get_text().startswith("$\\mathdefault"):
-                        text.set_parse_math(False)
-        return fig
-
-    return drawn
+    """Make a function that returns a plot draw in the report's style."""
+    return matplotlib.rc_context(STYLE)(draw)
 
 
 def log_scale(ax: Axes, which: str = "xy", base: int = 10) -> None:

@@ -5,9 +5,10 @@ from workbench.analysis.measure import Measurement
 from workbench.analysis.predict import Prediction
 from workbench.analysis.profile import Profile
 from workbench.analysis.search_result import PrecisionSearch
+from workbench.analysis.sweep_result import Sweep
 from workbench.core import display
 from workbench.core.result import Result
-from workbench.report import plots, prediction_plots, profile_plots, search_plots
+from workbench.report import plots, prediction_plots, profile_plots, search_plots, sweep_plots
 
 
 def draw(result: Result) -> plots.Plot | None:
@@ -23,4 +24,6 @@ def draw(result: Result) -> plots.Plot | None:
             return profile_plots.overview(result.ops, with_gaps=not result.timeline.captured)
         case PrecisionSearch():
             return search_plots.overview(result)
+        case Sweep():
+            return sweep_plots.overview(result)
     return None

@@ -90,7 +90,7 @@ def gate(
         began = time.monotonic()
         with _started(before, after) as workers:
             if not before_ms:
-                old, new = (worker.measure({"ask": "outputs"}, START_TIMEOUT_S)["outputs"] for worker in workers)
+                old, new = (worker.call({"ask": "outputs"}, START_TIMEOUT_S)["outputs"] for worker in workers)
                 answer = answers.judge("the model", old, new, tolerance)
             ms, ratio = _round(workers, order)
         before_ms.append(ms)
@@ -112,7 +112,7 @@ def _started(before: Setup, after: Setup) -> Iterator[list[Worker]]:
         raise WorkbenchError(str(failure)) from None
     finally:
         for worker in workers:
-            worker.stop()
+            worker.close()
 
 
 def _round(workers: list[Worker], order: random.Random) -> tuple[float, float]:
@@ -122,7 +122,7 @@ def _round(workers: list[Worker], order: random.Random) -> tuple[float, float]:
     while len(times[0]) < interleave.MIN_PAIRS or time.monotonic() < end:
         turn = {"ask": "turn", "core": order.randrange(1 << 16)}
         for side in order.sample((0, 1), 2):
-            times[side].append(workers[side].measure(turn, START_TIMEOUT_S)["ms"])
+            times[side].append(workers[side].call(turn, START_TIMEOUT_S)["ms"])
     return statistics.median(times[0]), interleave.time_ratio(*times, paired=True).value
 
 

@@ -21,13 +21,13 @@ class Live(str):
 
     value: Any
 
-    def __new__(cls, value: Any) -> Self:
-        live = super().__new__(cls, f"{frameworks.title(value)}{provenance.IN_A_CELL}")
+    def __new__(cls, value: Any, title: str = "") -> Self:
+        live = super().__new__(cls, f"{title or frameworks.title(value)}{provenance.IN_A_CELL}")
         live.value = value
         return live
 
-    def __reduce__(self) -> tuple[type, tuple[Any]]:
-        return Live, (self.value,)
+    def __reduce__(self) -> tuple[type, tuple[Any, str]]:
+        return Live, (self.value, self.removesuffix(provenance.IN_A_CELL))
 
 
 def value_of(parameter: Any) -> Any:
@@ -44,8 +44,9 @@ def _code(value: Any) -> str:
     return Live(value)
 
 
+AS_TEXT = pydantic.PlainSerializer(lambda value: value[:] if isinstance(value, str) else value, when_used="json")
 # A factory's name, or the path of a file, or the object itself.
-Code = Annotated[str, pydantic.PlainValidator(_code), pydantic.PlainSerializer(lambda text: text[:], when_used="json")]
+Code = Annotated[str, pydantic.PlainValidator(_code), AS_TEXT]
 
 
 class Params(Strict):

@@ -50,6 +50,8 @@ class Run(Generic[P]):
         self._sessions: list[session.Session] = []
         self._held = contextlib.ExitStack()
         self._labels: set[str] = set()
+        self._by_cell: dict[str, tuple[str, list[Row]]] = {}  # each cell's latest execution, and the rows that it added
+        self._cell_rows: list[Row] = []
         self._writer = record.Writer(self.folder)
         unset = Params.model_fields.keys() - params.model_fields_set
         settings = params.model_dump(mode="json", by_alias=True, exclude=unset) | dict(added or {})
@@ -67,7 +69,7 @@ class Run(Generic[P]):
             "source": provenance.without_secrets(kernel.source(), settings),
             "environment": record.environment(),
             "summary": self.summary,
-            "row_key": params.row_key,
+            "row_key": list(params.row_key),
             "rows": self.rows,
             "warnings": [],
         }
@@ -130,7 +132,7 @@ class Run(Generic[P]):
         self.save()
 
     def add(self, result: R, **labels: object) -> R:
-        """Record the result of a call, with `labels` as more fields of its own row, and return it.
+        """Record the result of a call, and return it. `labels` name its rows, which replace any of the same names.
 
         >>> run.add(wb.measure(model, x), batch=8)
         """
@@ -139,22 +141,46 @@ class Run(Generic[P]):
             raise WorkbenchError(
                 f"run.add takes the result of a call such as wb.measure, not a {type(result).__name__}"
             )
+        labels = record.plain(labels)
+        self.note(result, labels)
+        self._forget_cell()
+        shared = {} if result.axes else {"model": result.about.model}
+        added = [shared | row | labels for row in result.rows()]
+        for row in added[1:] if not result.axes else ():  # a layer is of its port's variant
+            row.setdefault("variant", added[0].get("variant"))
+        names = [*result.axes, *(name for name, value in labels.items() if not isinstance(value, list | dict))]
+        if not result.axes and not self.params.row_key:
+            names = ["model", "variant", *names]
+        names += [name for name in ("role", "tap") if any(name in row for row in added)]
+        is_named = bool(labels or result.axes or self.params.row_key)
+        self._cell_rows += self.add_named(added, names, replace=is_named)
+        return result
+
+    def note(self, result: Result, labels: Row | None = None) -> None:
+        """Record all of a result but its rows. A sweep's headline does not replace a measurement's."""
         device = result.about.device
-        own, *others = result.rows()
         if device.mode != "none" and (self.device is None or self.device.mode == "none"):
             self.device = device
             self.record["device"] = dataclasses.asdict(device)
-        elif device.mode != "none" and self.device and device.name != self.device.name:
+        elif device.mode != "none" and self.device and device.name != self.device.name and not result.axes:
             raise WorkbenchError(f"this run is on {self.device.name}, and the result is of {device.name}")
         summary = record.plain(result.summary())
         if "headline" in summary:
-            summary["headline"] |= record.plain(labels)
-        self.summary.update(summary)
+            summary["headline"] |= ({} if result.axes else {"model": result.about.model}) | (labels or {})
+        self.summary.update(summary | self.summary if result.axes else summary)
         self.work |= result.identity()
         for name, content in result.files().items():
             self.write_file(name, content)
-        self.add_rows([{"model": result.about.model} | own | labels, *others])
-        return result
+        self.save()
+
+    def _forget_cell(self) -> None:
+        """Drop the rows that the running cell added when it last ran."""
+        cell, execution = kernel.running_cell()
+        earlier, self._cell_rows = self._by_cell.get(cell, (execution, []))
+        if earlier != execution:
+            self._drop(self._cell_rows, measured_again=True)
+            self._cell_rows = []
+        self._by_cell[cell] = (execution, self._cell_rows)
 
     def add_measurement(
         self,
@@ -179,18 +205,25 @@ class Run(Generic[P]):
         return self.add_rows([fields])[0]
 
     def add_rows(self, rows: Iterable[Mapping[str, Any]]) -> list[Row]:
+        return self.add_named(rows, ())
+
+    def add_named(self, rows: Iterable[Mapping[str, Any]], names: Sequence[str], replace: bool = True) -> list[Row]:
+        """Add rows that the fields `names` tell apart, beside those of the study's own key."""
         self.require_open()
-        added = [self._take(record.plain(row)) for row in rows]
+        key = list(dict.fromkeys([*self.record["row_key"], *names]))
+        self.record["row_key"] = sorted(key, key=lambda name: name in ("role", "tap"))
+        has_key = bool(names or self.params.row_key)
+        added = [self._take(record.plain(row), replace and has_key) for row in rows]
         self._writer.save_added(self._stamped())
         return added
 
-    def _take(self, row: Row) -> Row:
+    def _take(self, row: Row, replace: bool) -> Row:
         if row.setdefault("status", "ok") not in record.ROW_STATUSES:
             raise WorkbenchError(f"unknown row status {row['status']!r}: {nearest(row['status'], record.ROW_STATUSES)}")
         row = rows.without_false_times(row, self.device)
         label = self.label_of(row)
-        if label and label in self._labels:
-            self._drop(label, measured_again="warnings" in row)
+        if replace and label and label in self._labels:
+            self._drop([old for old in self.rows if self.label_of(old) == label], measured_again="warnings" in row)
         self._labels.add(label)
         for warning in row.pop("warnings", None) or ():
             self._keep(RunWarning(RunWarning.kind_of(warning), f"{label}: {warning}" if label else warning, label))
@@ -199,13 +232,15 @@ class Run(Generic[P]):
         self.rows.append(row)
         return row
 
-    def _drop(self, label: str, measured_again: bool) -> None:
-        self.rows[:] = [row for row in self.rows if self.label_of(row) != label]
+    def _drop(self, old: Sequence[Row], measured_again: bool) -> None:
+        gone = set(map(id, old))
+        self.rows[:] = [row for row in self.rows if id(row) not in gone]
         if measured_again:  # the old warnings were about the old samples
-            self.record["warnings"] = [text for text in self.record["warnings"] if getattr(text, "row", "") != label]
+            labels = set(map(self.label_of, old))
+            self.record["warnings"] = [x for x in self.record["warnings"] if getattr(x, "row", None) not in labels]
 
     def label_of(self, row: Mapping[str, Any]) -> str:
-        return record.label(row, self.params.row_key)
+        return record.label(row, self.record["row_key"])
 
     def warn(self, text: str, kind: str | None = None) -> None:
         self.require_open()
@@ -244,7 +279,7 @@ class Run(Generic[P]):
 
         display.refuse_misspelt(columns, self.rows)
         frame = display.table(self.rows, *columns)
-        frame.attrs["row_key"] = self.params.row_key
+        frame.attrs["row_key"] = self.record["row_key"]
         return frame
 
     def save(self) -> None:
@@ -294,7 +329,7 @@ class Run(Generic[P]):
         kernel.stop(self.finish(finding, **summary))
 
     def _failure(self) -> str | None:
-        failed = [row for row in self.rows if row["status"] in record.FAILING]
+        failed = record.failed(self.rows)
         if not failed:
             return None
         first = failed[0]

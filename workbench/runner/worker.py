@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -47,30 +48,35 @@ class Worker:
         far_end.close()
 
     def start(self, setup: Callable[[], Any], timeout_s: float) -> None:
+        """Run `setup` there. It returns the function that `call` calls."""
         self._ask(setup, timeout_s)
 
-    def measure(self, cell: record.Row, timeout_s: float) -> Mapping[str, Any]:
-        return self._ask(cell, timeout_s)
+    def call(self, config: record.Row, timeout_s: float) -> Any:
+        return self._ask(config, timeout_s)
 
     def _ask(self, request: Any, timeout_s: float) -> Any:
+        try:
+            message = cloudpickle.dumps(request)
+        except (TypeError, pickle.PicklingError) as error:
+            raise WorkerFailed("error", f"the trial cannot be sent to a worker: {one_line(error)}") from None
         self.idle, deadline = False, time.monotonic() + timeout_s
         try:
-            self.pipe.send_bytes(cloudpickle.dumps(request))
+            self.pipe.send_bytes(message)
             while not self.pipe.poll(0.2):
                 progress.tick()
                 if self.process.poll() is not None:  # a child of the worker may still hold the pipe open
                     raise EOFError
                 if time.monotonic() > deadline:
                     raise WorkerFailed("timeout", f"no result after {timeout_s:g} s")
-            status, answer, device = self.pipe.recv()
+            status, answer, device = cloudpickle.loads(self.pipe.recv_bytes())
         except (EOFError, OSError):
-            raise WorkerFailed("error", self._obituary()) from None
+            raise WorkerFailed("error", self._exit_reason()) from None
         self.idle, self.device = True, device or self.device
         if status != "ok":
             raise WorkerFailed(status, answer)
         return answer
 
-    def _obituary(self) -> str:
+    def _exit_reason(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
         code = self.process.returncode or 0
@@ -81,7 +87,7 @@ class Worker:
         last = self.log.read().decode(errors="replace").strip().splitlines()[-1:]
         return one_line(": ".join([f"the worker exited with status {code}", *last]))
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """An idle worker gets time to close its device; a busy one is killed."""
         self.pipe.close()
         try:
@@ -97,24 +103,23 @@ class Worker:
 
 def serve() -> None:
     kernel.die_with_parent()
-    pipe, measure = connection.Connection(int(sys.argv[1])), None
+    pipe = connection.Connection(int(sys.argv[1]))
+    function: Any = None
     while True:
         try:
             message = pipe.recv_bytes()
         except EOFError:
             session.close_all()
             return
-        status, answer = "ok", None
         try:
             request = cloudpickle.loads(message)
             if callable(request):
-                measure = request()
-            elif measure:
-                answer = record.plain(measure(request))
+                function = request()
+            answer = None if callable(request) else function(request)
+            reply = cloudpickle.dumps(("ok", answer, session.Session.latest_device))
         except Exception as error:
-            status = status_of(error)
-            answer = one_line(error)
-        pipe.send((status, answer, session.Session.latest_device))
+            reply = cloudpickle.dumps((status_of(error), one_line(error), session.Session.latest_device))
+        pipe.send_bytes(reply)
 
 
 def health_check(device: str) -> None:

@@ -74,6 +74,9 @@ def parse(spec: object) -> str:
     return name
 
 
+NO_DEVICE = Device("cpu", "", "none")  # of a result for which nothing ran
+
+
 def resolve(spec: str, kinds: Sequence[str] = KINDS) -> Device:
     """The device that `spec` names, among the kinds that the caller can use. An absent one is an error."""
     spec = parse(spec)

@@ -21,8 +21,14 @@ def decode(taps: Mapping[str, np.ndarray], config: Config) -> np.ndarray:
     return boxes[np.argsort(-score, kind="stable")]
 
 
+def outlines(taps: Mapping[str, np.ndarray], config: Config, count: int) -> list[np.ndarray]:
+    """Return the corners of the best boxes from above, each [5, 2] and closed. There are none if a tap is missing."""
+    if not taps.keys() >= set(TAPS):
+        return []
+    return [outline(box) for box in decode(taps, config)[:count] if np.isfinite(box).all()]
+
+
 def outline(box: np.ndarray) -> np.ndarray:
-    """[5, 2]: a box's corners seen from above, closed."""
     x, y, length, width, yaw, _ = box
     corners = np.array([1 + 1j, 1 - 1j, -1 - 1j, -1 + 1j, 1 + 1j]) / 2
     turned = (corners.real * length + 1j * corners.imag * width) * np.exp(1j * yaw)

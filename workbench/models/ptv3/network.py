@@ -9,8 +9,12 @@ from workbench.core.ops import Activation, Norm, Ops, Tensor
 from workbench.models.ptv3.config import BEV_LEVEL, HEAD_WIDTH, LEVELS, Config
 
 TOP_K = "det.topk_indices"
+HEAT = "det.heat_nms"
+CENTRE = "det.head.center"
 DECODER = "bbox_head.decoder.0"
 ATTENTION_SCALE = HEAD_WIDTH**-0.5
+
+Graph = Mapping[str, tuple[str, ...]]  # tap: the taps that its module reads
 
 
 class PointOps(Ops, Protocol):
@@ -219,18 +223,26 @@ def modules(config: Config, det: bool = False) -> dict[str, Module]:
         name = f"{neck}.blocks.{i}"
         x = add(name if i + 1 < len(config.dilations) else neck, "dense", partial(residual_convs, name, dilation), x)
     shared = add("det.shared", "dense", partial(conv, "bbox_head.shared_conv"), x)
-    heat = add("det.heat_nms", "dense", peaks, add("det.dense_heatmap", "dense", heatmap, shared))
+    heat = add(HEAT, "dense", peaks, add("det.dense_heatmap", "dense", heatmap, shared))
     add(TOP_K, "dense", select, heat)
     add("det.query_heatmap_score", "query", query_scores, heat, TOP_K)
     q = add("det.norm1", "query", self_attention, shared, TOP_K)
     q = add("det.norm2", "query", cross_attention, q, shared)
     q = add("det.norm3", "query", feed_forward, q)
-    add("det.head.center", "query", centre, add("det.center_offset", "query", partial(box_head, "center"), q), TOP_K)
+    add(CENTRE, "query", centre, add("det.center_offset", "query", partial(box_head, "center"), q), TOP_K)
     for head in list(config.box_heads)[1:]:
         add(f"det.head.{head}", "query", partial(box_head, head), q)
     return found
 
 
-def graph(of: Mapping[str, Module], *parts: str) -> dict[str, tuple[str, ...]]:
-    """What `localise.walk` takes: all the modules, or those of some parts."""
+def graph(of: Mapping[str, Module], *parts: str) -> Graph:
+    """List all the modules, or those of some parts."""
     return {tap: module.inputs for tap, module in of.items() if not parts or module.part in parts}
+
+
+def walk(of: Graph, step: Callable[..., Tensor], given: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """Run each module by `step(tap, *inputs)`. It reads a tap that is `given` in place of the one just computed."""
+    taps: dict[str, Tensor] = {}
+    for tap, inputs in of.items():
+        taps[tap] = step(tap, *(given[name] if given and name in given else taps[name] for name in inputs))
+    return taps

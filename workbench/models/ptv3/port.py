@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from workbench.analysis import localise
 from workbench.core import arrays
 from workbench.core.errors import WorkbenchError
 from workbench.core.session import Session
@@ -23,7 +22,6 @@ VARIANTS = {
     "dettaps": ("encoder", "dense", "query"),
     "detteacher": ("encoder", "dense", "query"),
     "qhead": ("query",),
-    "local": ("encoder", "seg", "dense", "query"),
 }
 
 
@@ -94,12 +92,13 @@ class Builtin:
                 raise WorkbenchError(f"ttnn refused {tap}: {reason(error)}") from error
 
         with self.precision():
-            return localise.walk(network.graph(self.modules, *VARIANTS[variant]), step, given)
+            return network.walk(network.graph(self.modules, *VARIANTS[variant]), step, given)
 
     def capture(self, variant: str, inputs: Arrays) -> None:
         self.close()
         # The study's replay is itself on a second input, and is compared with the reference.
         self.trace = self.session.capture(functools.partial(self.forward, variant), inputs, verify=False)
+        self.trace.checked_elsewhere()
 
     def replay(self, variant: str, inputs: Arrays) -> Mapping[str, Any]:
         assert self.trace, "capture comes first"

@@ -91,9 +91,7 @@ class HostModel:
     def __init__(
         self, folded: weights.Weights, config: Config, inputs: Mapping[str, Any], dtype: str = "float32"
     ) -> None:
-        self.ops = TorchPointOps(folded) if dtype in ("float32", "float64") else emulating(folded, dtype)
-        if dtype == "float64":
-            self.ops.dtype, self.ops.weights = torch.float64, {name: w.double() for name, w in self.ops.weights.items()}
+        self.ops = TorchPointOps(folded) if dtype == "float32" else emulating(folded, dtype)
         self.net = network.Net(self.ops, config, {name: self.ops.upload(x) for name, x in inputs.items()})
         self.modules = network.modules(config, det="cells" in inputs)
 

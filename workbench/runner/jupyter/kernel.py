@@ -32,6 +32,14 @@ def interactive() -> bool:
     return shell() is not None and not headless()
 
 
+def running_cell() -> tuple[str, str]:
+    """Identify the running cell, and this execution of it. A script is one cell that runs once."""
+    if shell() is None:
+        return "", ""
+    request = shell().kernel.get_parent()
+    return request["metadata"].get("cellId") or request["content"].get("code", ""), request["header"]["msg_id"]
+
+
 def notebook_path() -> Path | None:
     """The engine tells its kernels, and so does JupyterLab."""
     path = Path(Path(os.environ.get("JPY_SESSION_NAME", "")).name)  # the kernel runs in its notebook's folder

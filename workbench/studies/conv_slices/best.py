@@ -1,109 +1,102 @@
 """The best configuration of each shape, what it saves, and best.yaml."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import yaml
 
-from workbench.core.interleave import Comparison
-from workbench.core.record import Record, Row
-from workbench.core.trace import Trace
-from workbench.runner import sweep
+from workbench.core.errors import one_line
+from workbench.core.record import Row
+from workbench.runner import terminal
 from workbench.runner.run import Run
 from workbench.studies.conv_slices.job import Job, Params
-from workbench.studies.conv_slices.steps import Bench
 
 KINDS = ("identical", "acceptable")
+EVERY_ROW_HAS = ("identical", "rel_max_diff", "reason")
 
 
-def fastest(rows: list[Row], shape: str, kind: str) -> Row | None:
-    """Only a right result can win."""
-    timed = [r for r in rows if r["shape"] == shape and r["status"] == "ok" and r["us"]]
-    return min((r for r in timed if kind == "acceptable" or r["identical"]), key=lambda r: r["us"], default=None)
-
-
-def confirm(run: Run[Params], job: Job, rows: list[Row], retime: Callable[[Trace, Trace], Comparison]) -> list[Row]:
-    """For each shape and kind: the sweep's fastest, timed again by `retime(current, candidate)` in a worker."""
+def candidates(job: Job, rows: Sequence[Row]) -> list[Row]:
+    """List the fastest right configuration of each shape and kind, beside the one that the shape is served in."""
     found = []
     for name in job.shapes:
-        found += [(kind, best) for kind in KINDS if (best := fastest(rows, name, kind))]
-    served = {r["shape"]: r for r in rows if r["config"] == job.served(r["shape"]) and r["status"] == "ok"}
-    pairs = dict.fromkeys((r["shape"], r["config"]) for _, r in found if served.get(r["shape"], r) is not r)
-
-    def setup() -> Callable[[Row], Row]:
-        bench = Bench(job)
-
-        def measure(cell: Row) -> Row:
-            name = cell["shape"]
-            with bench.captured(name, job.served(name)) as current, bench.captured(name, cell["config"]) as candidate:
-                result = retime(current, candidate)
-            served_us = float(np.median(result.a.samples_ms)) * 1e3
-            return {"verdict": result.verdict, "ratio": result.ratio, "ci": result.ci, "served_us": served_us}
-
-        return measure
-
-    cells = [{"shape": shape, "config": config} for shape, config in pairs]
-    again = sweep.run_sweep(run, cells, setup, timeout_s=job.params.timeout_s, label="winners", keep=False)
-    results = dict(zip(pairs, again, strict=True))
-    return [
-        decide(job, kind, best, served.get(best["shape"]), results.get((best["shape"], best["config"])))
-        for kind, best in found
-    ]
+        timed = [row for row in rows if row["shape"] == name and row["status"] == "ok" and row.get("median_ms")]
+        served = next((row for row in timed if row["config"] == job.served(name)), None)
+        for kind in KINDS:
+            allowed = [row for row in timed if kind == "acceptable" or row.get("identical")]
+            if best := min(allowed, key=lambda row: row["median_ms"], default=None):
+                found.append({"shape": name, "kind": kind, "best": best, "served": served})
+    return found
 
 
-def chosen_rows(rows: list[Row], winners: list[Row]) -> list[Row]:
-    """The sweep's row for the configuration that each shape should use."""
-    chosen = {(winner["shape"], winner["use"]) for winner in winners if winner["kind"] == "acceptable"}
-    return [row for row in rows if (row["shape"], row["config"]) in chosen]
+def challengers(job: Job, rows: Sequence[Row]) -> list[Row]:
+    """List the configurations that are to be timed again, in turns with the served one."""
+    faster = [each for each in candidates(job, rows) if each["served"] not in (None, each["best"])]
+    return [{"shape": each["shape"], "config": each["best"]["config"]} for each in faster]
 
 
-def decide(job: Job, kind: str, best: Row, served: Row | None, again: Row | None) -> Row:
-    row = {"shape": best["shape"], "kind": kind, "fastest": best["config"], "against": job.served(best["shape"])}
-    if served is None:
-        return row | {"verdict": "nothing to compare with", "use": best["config"], "us": best["us"], "saved_us": 0.0}
+def winners(job: Job, rows: Sequence[Row], retimed: Sequence[Row]) -> list[Row]:
+    """Decide what each shape should use. `retimed` has a `speed`, a `ratio` and its `ci` for each challenger."""
+    again = {(row["shape"], row["config"]): row for row in retimed}
+    return [_decided(job, again=again.get((x["shape"], x["best"]["config"])), **x) for x in candidates(job, rows)]
+
+
+def _decided(job: Job, shape: str, kind: str, best: Row, served: Row | None, again: Row | None) -> Row:
+    """A time is the sweep's, or else the served one's times the ratio that the turns have confirmed."""
+    row = {"shape": shape, "kind": kind, "fastest": best["config"], "against": job.served(shape), "saved_us": 0.0}
     # Until a change is shown to be faster, what is served stays; but it is no answer to "identical" if it is not.
-    stays = served if kind == "acceptable" or served["identical"] else best
-    row |= {
-        "verdict": "served",
-        "use": stays["config"],
-        "us": stays["us"],
-        "served_us": served["us"],
-        "saved_us": 0.0,
-    }
-    if again is None:
+    stays = served if served and (kind == "acceptable" or served.get("identical")) else best
+    row |= {"use": stays["config"], "us": 1e3 * stays["median_ms"], "repeats": job.shapes[shape].repeats}
+    row["floor_us"] = stays.get("floor_ms") and 1e3 * stays["floor_ms"]
+    if served is None:
+        return row | {"verdict": "nothing to compare with"}
+    row |= {"verdict": "served", "served_us": 1e3 * served["median_ms"]}
+    if again is None or served is best:
         return row
     if again["status"] != "ok":
         return row | {"verdict": f"not confirmed: {again['reason']}"}
     low, high = again["ci"]
-    row |= {
-        "speedup": 1 / again["ratio"],
-        "speedup_low": 1 / high,
-        "speedup_high": 1 / low,
-        "served_us": again["served_us"],
-    }
-    if again["verdict"] == "faster":
-        us = again["served_us"] * again["ratio"]
-        return row | {"verdict": "faster", "use": best["config"], "us": us, "saved_us": again["served_us"] - us}
-    return row | {
-        "verdict": "slower" if again["verdict"] == "slower" else "tie",
-        "us": again["served_us"] if stays is served else best["us"],
-    }
+    row |= {"speedup": 1 / again["ratio"], "speedup_low": 1 / high, "speedup_high": 1 / low}
+    if again["speed"] != "faster":
+        return row | {"verdict": "slower" if again["speed"] == "slower" else "tie"}
+    us = row["served_us"] * again["ratio"]
+    row |= {"verdict": "faster", "use": best["config"], "us": us, "saved_us": row["served_us"] - us}
+    return row | {"floor_us": best.get("floor_ms") and 1e3 * best["floor_ms"]}
 
 
-def to_yaml(record: Record, job: Job, rows: list[Row], winners: list[Row]) -> str:
-    """best.yaml. Where nothing was timed, a shape only lists the configurations that were accepted."""
+def write_best(run: Run[Params], job: Job, chosen: Sequence[Row]) -> None:
+    """Write best.yaml, and give each row of the run the fields that the original's lines have."""
+    for row in run.rows:
+        row |= {name: row.get(name) for name in EVERY_ROW_HAS}
+        row |= {"dims": job.shapes[row["shape"]].dims, "us": row.get("median_ms") and 1e3 * row["median_ms"]}
+    terminal.show(*map(_line, run.rows))
+    for name in job.without_baseline(run.rows):
+        run.warn(f"{name}: the baseline {job.baseline} gave no result, so nothing was compared with it", "reference")
+
+    p = job.params
+    formats = {"weights_dtype": p.weights_dtype, "output_dtype": p.output_dtype}
+    formats |= {"fidelity": p.fid} if job.device.kind == "tt" else {}
     best: dict[str, Any] = {}
     for name in job.shapes:
-        mine = {
-            w["kind"]: {"config": w["use"], "us": round(w["us"], 1), "settings": dict(job.settings[w["use"]] or {})}
-            for w in winners
-            if w["shape"] == name
-        }
-        accepted = [r["config"] for r in rows if r["shape"] == name and r["status"] == "ok"]
-        best[name] = (
-            {"config": None} | mine.get("acceptable", {}) | {"identical": mine.get("identical"), "accepted": accepted}
-        )
-    device = record["device"]
-    header = f"# {record['study']} run {record['id']} on {device['name']} ({device['mode']})\n"
-    return header + yaml.safe_dump(best, sort_keys=False, default_flow_style=None)
+        own = {winner["kind"]: _entry(job, winner) for winner in chosen if winner["shape"] == name}
+        accepted = [row["config"] for row in run.rows if row["shape"] == name and row["status"] == "ok"]
+        best[name] = {"config": None, **own.get("acceptable", {}), "identical": own.get("identical")}
+        best[name] |= {"accepted": accepted, **formats}
+    device = run.record["device"]
+    header = f"# {run.record['study']} run {run.record['id']} on {device['name']} ({device['mode']})\n"
+    run.write_file("best.yaml", header + yaml.safe_dump(best, sort_keys=False, default_flow_style=None))
+    run.save()
+
+
+def _entry(job: Job, winner: Row) -> Row:
+    return {"config": winner["use"], "us": round(winner["us"], 1), "settings": dict(job.settings[winner["use"]] or {})}
+
+
+def _line(row: Row) -> str:
+    start = f"{row['shape']} {row['dims']}  {row['config']:<8}"
+    if row["status"] != "ok":
+        return f"{start}  {row['status'].upper()}  {one_line(row['reason'] or '', 160)}"
+    time = f"{row['us']:9.1f} us" if row["us"] else "not timed"
+    if row["identical"] is None:
+        return f"{start}  {time}"
+    agreement = "IDENTICAL" if row["identical"] else f"DIFF max {row['rel_max_diff']:.2e}"
+    return f"{start}  {time}  {agreement}"

@@ -1,25 +1,51 @@
 """What is swept, and what a conv builder is."""
 
 import dataclasses
+import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Protocol
 
 import numpy as np
 import pydantic
 
-from workbench.core import roofline
+from workbench.backends import frameworks
+from workbench.core import record, roofline
 from workbench.core.errors import WorkbenchError, require
 from workbench.core.host import hardware
 from workbench.core.host import settings as host_settings
-from workbench.core.host.settings import LIST, ExistingPath, one_of
+from workbench.core.host.settings import LIST, ExistingPath, Format, one_of
 from workbench.core.record import Row
 from workbench.core.session import Session
 from workbench.core.targets import Target
 from workbench.core.trace import Trace
-from workbench.runner import parameters, ports
+from workbench.core.work import OpCost, Work
+from workbench.runner import parameters, ports, resuming
 from workbench.runner.run import Run
-from workbench.studies.conv_slices import shapes
+from workbench.studies.conv_slices import sources
 from workbench.studies.conv_slices.shapes import Shape
+
+FORMATS = ("float32", "bf16", "bfp8_b", "bfp4_b")  # from the widest on
+
+
+def _source(value: Any) -> str:
+    if isinstance(value, tuple) and len(value) == 2 and callable(value[0]):
+        return parameters.Live(value, frameworks.title(value[0]))
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("give a YAML or an ONNX file, package.module:factory, or a torch module and its inputs")
+    text = os.fspath(value).strip()
+    if ":" not in text and not host_settings.find(text).exists():
+        raise ValueError("no such file")
+    return text
+
+
+def _stored_in_ttnn(dtype: str) -> str:
+    if dtype not in FORMATS:
+        raise ValueError(f"choose from {', '.join(FORMATS)}")
+    return dtype
 
 
 class Params(parameters.Params):
@@ -30,7 +56,9 @@ class Params(parameters.Params):
     only: Annotated[list[str], LIST] | None
     cfg: Annotated[list[str], LIST] | None
     fid: Annotated[str, one_of(*roofline.FIDELITY_PASSES)]
-    shapes: ExistingPath | None
+    shapes: Annotated[str, pydantic.PlainValidator(_source), parameters.AS_TEXT] | None
+    weights_dtype: Annotated[Format, pydantic.AfterValidator(_stored_in_ttnn)]
+    output_dtype: Annotated[Format, pydantic.AfterValidator(_stored_in_ttnn)]
     size: Annotated[str, one_of("full", "tiny")]
     target: Target
     calls: pydantic.PositiveInt | None
@@ -60,6 +88,7 @@ class Job:
     shapes: dict[str, Shape]
     configs: list[str]  # the baseline first
     settings: Mapping[str, Any]
+    marks: Path  # a folder that outlives a worker, with a file for each shape whose baseline has failed
 
     @property
     def baseline(self) -> str:
@@ -79,13 +108,36 @@ class Job:
         """What savings are counted against."""
         return self.shapes[name].served or self.baseline
 
-    def cells(self) -> list[Row]:
-        """With their dimensions, so that a shape which was edited since is not resumed."""
-        return [
-            {"shape": name, "config": c, "dims": self.shapes[name].dims}
-            for name in self.shapes
-            for c in dict.fromkeys([*self.configs, self.served(name)])
-        ]
+    @property
+    def dtype(self) -> str:
+        """The format that sets the tolerance."""
+        return max("bf16", self.params.weights_dtype, self.params.output_dtype, key=FORMATS.index)
+
+    @property
+    def fidelity(self) -> str | None:
+        return self.params.fid if self.device.kind == "tt" else None
+
+    def combinations(self) -> list[Row]:
+        """List each shape with each configuration, and with the one that it is served in."""
+        configs = {name: dict.fromkeys([*self.configs, self.served(name)]) for name in self.shapes}
+        return [{"shape": name, "config": config} for name in self.shapes for config in configs[name]]
+
+    def work(self, name: str, config: str) -> Work:
+        p, shape, settings = self.params, self.shapes[name], self.settings[config]
+        dtype = settings.get("precision", p.weights_dtype) if isinstance(settings, dict) and not p.port else "bf16"
+        ends = shape.input_bytes, shape.output_bytes(p.output_dtype)
+        weights = {name: shape.weight_bytes(p.weights_dtype)}
+        conv = OpCost("convolution", dtype, shape.flops, weights, sum(ends), name=name, fidelity=self.fidelity)
+        return Work([conv], *ends)
+
+    def failure_mark(self, name: str) -> Path:
+        return self.marks / str(list(self.shapes).index(name))
+
+    def without_baseline(self, rows: Sequence[Row]) -> list[str]:
+        failed = {
+            row["shape"] for row in rows if row["config"] == self.baseline and row["status"] not in ("ok", "wrong")
+        }
+        return [name for name in self.shapes if name in failed]
 
 
 def load_builder(params: Params, device: hardware.Device) -> Builder:
@@ -101,7 +153,7 @@ def prepare(run: Run[Params]) -> Job:
     """Check the shapes and the names, then lock the device. Only the workers open it."""
     p = run.params
     device = hardware.resolve(p.device)
-    known = shapes.read(p.shapes)
+    known = sources.read(p.shapes, run.warn)
     builder = load_builder(p, device)
     chosen = {name: known[name] for name in known if p.only is None or name in _names("only", p.only, known)}
     chosen = {name: shape.tiny() if p.size == "tiny" else shape.model_copy() for name, shape in chosen.items()}
@@ -117,7 +169,28 @@ def prepare(run: Run[Params]) -> Job:
                 "parameter",
             )
             shape.served = None
-    return Job(p, run.claim(), chosen, list(dict.fromkeys([baseline, *configs])), dict(builder.configs))
+    marks = Path(tempfile.mkdtemp())
+    weakref.finalize(run, shutil.rmtree, marks, ignore_errors=True)
+    job = Job(p, run.claim(), chosen, list(dict.fromkeys([baseline, *configs])), dict(builder.configs), marks)
+    _resume(run, job)
+    return job
+
+
+def _resume(run: Run[Params], job: Job) -> None:
+    """Refuse the rows of another baseline, or of a shape that has since been edited."""
+    run.summary |= {"baseline": job.baseline, "dims": {name: shape.dims for name, shape in job.shapes.items()}}
+    earlier = resuming.rows_of(None, run)
+    if not earlier or not job.params.resume:
+        return
+    then = record.load(job.params.resume)["summary"].get("dims") or {row["shape"]: row["dims"] for row in earlier}
+    if earlier[0]["config"] != job.baseline:
+        cause = f"its baseline was {earlier[0]['config']}, not {job.baseline}"
+        raise WorkbenchError(f"cannot resume {job.params.resume}: {cause}")
+    for name, shape in job.shapes.items():
+        if then.get(name, shape.dims) != shape.dims:
+            raise WorkbenchError(f"cannot resume {job.params.resume}: its {name} was {then[name]}, not {shape.dims}")
+    for name in job.without_baseline(earlier):
+        job.failure_mark(name).touch()
 
 
 def _names(parameter: str, typed: Sequence[str], known: Iterable[str]) -> list[str]:

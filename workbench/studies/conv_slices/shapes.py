@@ -1,17 +1,27 @@
 """A convolution's shape, its seeded data, and its float32 reference."""
 
+import math
 import zlib
-from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 
 from workbench.core import formats
-from workbench.core.errors import WorkbenchError
-from workbench.core.host import files
 from workbench.core.host.settings import Strict
+
+Pair = tuple[int, int]  # along the height, and along the width
+Size = PositiveInt | tuple[PositiveInt, PositiveInt]
+Sides = tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt]  # top, bottom, left, right
+
+
+def _pair(size: Any) -> Pair:
+    return (size, size) if isinstance(size, int) else size
+
+
+def _text(size: Any) -> str:
+    return str(size) if isinstance(size, int) else "x".join(map(str, size))
 
 
 class Shape(Strict):
@@ -21,14 +31,22 @@ class Shape(Strict):
     width: PositiveInt
     cin: PositiveInt
     cout: PositiveInt
-    k: PositiveInt
-    stride: PositiveInt = 1
+    k: Size
+    stride: Size = 1
     groups: PositiveInt = 1
-    dilation: PositiveInt = 1
-    padding: NonNegativeInt = 0  # on every side; by default dilation * (k // 2)
+    dilation: Size = 1
+    padding: NonNegativeInt | tuple[NonNegativeInt, NonNegativeInt] | Sides = 0
     batch: PositiveInt = 1
     bias: bool = False
     served: str | None = None
+    repeats: PositiveInt = 1  # times, that the model runs it
+
+    @pydantic.field_validator("k", "stride", "dilation", "padding")
+    @classmethod
+    def _shortest(cls, size: Any) -> Any:
+        if not isinstance(size, int) and len(size) == 4 and size[::2] == size[1::2]:
+            size = size[::2]
+        return size if isinstance(size, int) or len(set(size)) > 1 else size[0]
 
     @pydantic.model_validator(mode="after")
     def _fits(self) -> Self:
@@ -37,54 +55,74 @@ class Shape(Strict):
         if self.cin % self.groups or self.cout % self.groups:
             raise ValueError(f"groups={self.groups} does not divide cin={self.cin} and cout={self.cout}")
         if min(self.out_size) < 1:
-            raise ValueError(f"the kernel spans {self.span} pixels, which is more than the padded input has")
+            raise ValueError(f"the kernel spans {max(self.spans)} pixels, which is more than the padded input has")
         return self
 
     @property
-    def usual_padding(self) -> int:
-        return self.dilation * (self.k // 2)
+    def kernel(self) -> Pair:
+        return _pair(self.k)
 
     @property
-    def span(self) -> int:
+    def strides(self) -> Pair:
+        return _pair(self.stride)
+
+    @property
+    def dilations(self) -> Pair:
+        return _pair(self.dilation)
+
+    @property
+    def pads(self) -> tuple[Pair, Pair]:
+        """The zeros before and after the height, and the width."""
+        sides: Any = _pair(self.padding)
+        return (sides[:2], sides[2:]) if len(sides) == 4 else (_pair(sides[0]), _pair(sides[1]))
+
+    @property
+    def usual_padding(self) -> int | Pair:
+        rows, columns = (dilation * (k // 2) for dilation, k in zip(self.dilations, self.kernel, strict=True))
+        return rows if rows == columns else (rows, columns)
+
+    @property
+    def spans(self) -> Pair:
         """How many pixels of the input one output pixel reaches across."""
-        return self.dilation * (self.k - 1) + 1
+        rows, columns = (dilation * (k - 1) + 1 for dilation, k in zip(self.dilations, self.kernel, strict=True))
+        return rows, columns
 
     @property
     def dims(self) -> str:
         """Stored winners are known by this, so a field at its default adds nothing to it."""
-        text = f"{self.height}x{self.width}x{self.cin} to {self.cout}, k{self.k} s{self.stride} g{self.groups}"
+        text = f"{self.height}x{self.width}x{self.cin} to {self.cout}"
+        text += f", k{_text(self.k)} s{_text(self.stride)} g{self.groups}"
         if self.dilation != 1:
-            text += f" d{self.dilation}"
+            text += f" d{_text(self.dilation)}"
         if self.padding != self.usual_padding:
-            text += f" p{self.padding}"
+            text += f" p{_text(self.padding)}"
         if self.batch != 1:
             text += f", batch {self.batch}"
-        if self.bias:
-            text += ", with bias"
-        return text
+        return f"{text}, with bias" if self.bias else text
 
     @property
     def in_shape(self) -> tuple[int, int, int, int]:
         return (self.batch, self.height, self.width, self.cin)
 
     @property
-    def out_size(self) -> tuple[int, int]:
+    def out_size(self) -> Pair:
         """With an even k and the usual padding, the output is one larger than the input."""
-        height, width = ((n + 2 * self.padding - self.span) // self.stride + 1 for n in (self.height, self.width))
+        axes = zip((self.height, self.width), self.pads, self.spans, self.strides, strict=True)
+        height, width = ((size + sum(pads) - span) // stride + 1 for size, pads, span, stride in axes)
         return height, width
 
     @property
     def out_rows(self) -> int:
         """Of the whole batch."""
-        return self.batch * self.out_size[0] * self.out_size[1]
+        return self.batch * math.prod(self.out_size)
 
     @property
     def weight_shape(self) -> tuple[int, int, int, int]:
-        return (self.cout, self.cin // self.groups, self.k, self.k)
+        return (self.cout, self.cin // self.groups, *self.kernel)
 
     @property
     def flops(self) -> int:
-        return 2 * self.out_rows * self.cout * self.cin // self.groups * self.k**2
+        return 2 * self.out_rows * math.prod(self.weight_shape)
 
     @property
     def input_bytes(self) -> int:
@@ -93,23 +131,20 @@ class Shape(Strict):
         return formats.nbytes((self.batch * rows * columns, self.cin), "bf16")
 
     def _pixels_read(self, axis: int) -> set[int]:
-        size = (self.height, self.width)[axis]
-        starts = range(-self.padding, self.out_size[axis] * self.stride - self.padding, self.stride)
-        return {start + tap for start in starts for tap in range(0, self.span, self.dilation)} & set(range(size))
+        starts = (i * self.strides[axis] - self.pads[axis][0] for i in range(self.out_size[axis]))
+        taps = range(0, self.spans[axis], self.dilations[axis])
+        return {start + tap for start in starts for tap in taps} & set(range((self.height, self.width)[axis]))
 
-    @property
-    def weight_bytes(self) -> int:
-        """In bf16, with the bias."""
-        bias_bytes = formats.nbytes((self.cout,), "bf16") if self.bias else 0
-        return formats.nbytes(self.weight_shape, "bf16") + bias_bytes
+    def weight_bytes(self, dtype: str = "bf16") -> int:
+        """With the bias."""
+        return formats.nbytes((math.prod(self.weight_shape[1:]) + self.bias, self.cout), dtype)
 
-    @property
-    def output_bytes(self) -> int:
-        return formats.nbytes((self.out_rows, self.cout), "float32")
+    def output_bytes(self, dtype: str = "float32") -> int:
+        return formats.nbytes((self.out_rows, self.cout), dtype)
 
     @property
     def nbytes(self) -> int:
-        return self.input_bytes + self.weight_bytes + self.output_bytes
+        return self.input_bytes + self.weight_bytes() + self.output_bytes()
 
     def bias_values(self) -> np.ndarray | None:
         """[cout], seeded, as bf16 values."""
@@ -119,26 +154,13 @@ class Shape(Strict):
 
     def tiny(self) -> "Shape":
         smaller = {
-            "height": min(self.height, max(16, self.span)),
-            "width": min(self.width, max(64, self.span)),
+            "height": min(self.height, max(16, self.spans[0])),
+            "width": min(self.width, max(64, self.spans[1])),
             "batch": min(self.batch, 2),
         }
         if self.groups == 1:
             smaller |= {"cin": min(self.cin, 32), "cout": min(self.cout, 32)}
         return self.model_copy(update=smaller)
-
-
-def read(path: Path | None) -> dict[str, Shape]:
-    """The shapes of one file, or of every file in params/conv_shapes/."""
-    shapes: dict[str, Shape] = {}
-    for file in [path] if path else files.catalogue("params", "conv_shapes/*.yaml").values():
-        for name, shape in files.read_data(file, dict[str | int, Shape]).items():
-            if str(name) in shapes:
-                raise WorkbenchError(f"{file}: another file already has a shape named {name}")
-            shapes[str(name)] = shape
-    if not shapes:
-        raise WorkbenchError(f"{path or 'params/conv_shapes/'} has no shapes")
-    return shapes
 
 
 def data(name: str, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -156,12 +178,10 @@ def reference(shape: Shape, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """[out_rows, cout], as a matrix product for each tap: it shares no code with any convolution under test."""
     height, width = shape.out_size
     groups = shape.groups
-    step = shape.stride
-    border = (shape.padding, shape.padding)
-    padded = np.pad(x.reshape(shape.in_shape), [(0, 0), border, border, (0, 0)])
+    padded = np.pad(x.reshape(shape.in_shape), [(0, 0), *shape.pads, (0, 0)])
     y = np.zeros((groups, shape.out_rows, shape.cout // groups), np.float32)
-    for i, j in np.ndindex(shape.k, shape.k):
-        shifted = padded[:, i * shape.dilation :: step, j * shape.dilation :: step]
+    for i, j in np.ndindex(*shape.kernel):
+        shifted = padded[:, i * shape.dilations[0] :: shape.strides[0], j * shape.dilations[1] :: shape.strides[1]]
         patch = shifted[:, :height, :width].reshape(shape.out_rows, groups, -1)
         tap = np.ascontiguousarray(weight[:, :, i, j]).reshape(groups, shape.cout // groups, -1)
         y += patch.swapaxes(0, 1) @ tap.swapaxes(1, 2)

@@ -1,7 +1,7 @@
 """torch's conv2d under a CPU's or a GPU's own choices: slices with halos, memory format, precision, autotuning."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from workbench.backends.torch.ops import DTYPES
 from workbench.backends.torch.session import float32_precision
+from workbench.core.errors import WorkbenchError
 from workbench.core.host.hardware import Device
 from workbench.core.trace import Trace
 from workbench.studies.conv_slices.job import Params
-from workbench.studies.conv_slices.shapes import Shape
+from workbench.studies.conv_slices.shapes import Pair, Shape
 
 SLICINGS: dict[str, dict[str, Any]] = {"": {}} | {
     f"{axis[0]}{n}": {"slicing": axis, "num_slices": n} for axis in ("height", "width") for n in (2, 3, 4, 6, 8)
@@ -29,6 +31,9 @@ class Builder:
     """A name is a slicing, a precision, `cl` for channels last and `at` for cuDNN's autotuning; each is optional."""
 
     def __init__(self, params: Params, device: Device) -> None:
+        if params.weights_dtype != "bf16" or params.output_dtype not in DTYPES:
+            raise WorkbenchError("on torch, weights_dtype is bf16, and output_dtype is float32 or bf16")
+        self.output_type = DTYPES[params.output_dtype]
         self.cuda = device.kind == "cuda"
         precisions = {"": "float32", "fp32": "float32"} if self.cuda else {"": "float32"}
         if "tf32" in device.native_dtypes:  # cuDNN's default, which holds bf16 inputs exactly
@@ -55,8 +60,11 @@ class Builder:
         )
         conv = sliced(shape, w, settings.get("slicing"), settings.get("num_slices", 1))
 
+        def whole(x: Any) -> Any:
+            return conv(x.to(dtype)).to(self.output_type).permute(0, 2, 3, 1)
+
         def capture() -> Trace:
-            return session.capture(lambda x: conv(x.to(dtype)).float().permute(0, 2, 3, 1), image, calls=calls)
+            return session.capture(whole, image, calls=calls)
 
         if not self.cuda:
             return capture()
@@ -71,15 +79,18 @@ class Builder:
 
 def sliced(shape: Shape, weight: Any, slicing: str | None, count: int) -> Callable[[Any], Any]:
     """The convolution of an NCHW image in `count` slices of the output. Each reads its part of the input and a halo."""
-    padding = shape.padding
     values = shape.bias_values()
     bias = None if values is None else torch.from_numpy(values).to(weight)
 
-    def conv(x: Any, zeros: tuple[int, int]) -> Any:
-        return functional.conv2d(x, weight, bias, shape.stride, zeros, shape.dilation, shape.groups)
+    def conv(x: Any, pads: Sequence[Pair]) -> Any:
+        """Pad equal sides inside the convolution, and others before it."""
+        inside = [before if before == after else 0 for before, after in pads]
+        if any(outside := [side - inside[axis] for axis in (1, 0) for side in pads[axis]]):
+            x = functional.pad(x, outside)
+        return functional.conv2d(x, weight, bias, shape.strides, inside, shape.dilations, shape.groups)
 
     if slicing is None:
-        return lambda x: conv(x, (padding, padding))
+        return lambda x: conv(x, shape.pads)
     axis = ("height", "width").index(slicing)
     size = (shape.height, shape.width)[axis]
     outputs = shape.out_size[axis]
@@ -87,8 +98,8 @@ def sliced(shape: Shape, weight: Any, slicing: str | None, count: int) -> Callab
         raise RuntimeError(f"{count} slices of an output whose {slicing} is {outputs}")
 
     def part(x: Any, first: int, end: int) -> Any:
-        low = first * shape.stride - padding
-        high = (end - 1) * shape.stride - padding + shape.span
+        low = first * shape.strides[axis] - shape.pads[axis][0]
+        high = (end - 1) * shape.strides[axis] - shape.pads[axis][0] + shape.spans[axis]
         start = min(max(low, 0), size)
         length = max(min(high, size) - start, 0)
         before = min(max(-low, 0), high - low)
@@ -96,7 +107,7 @@ def sliced(shape: Shape, weight: Any, slicing: str | None, count: int) -> Callab
         x = x.narrow(2 + axis, start, length)
         if any(edges):  # only at the image's border is the halo zeros
             x = functional.pad(x, edges if axis else (0, 0, *edges))
-        return conv(x, (padding, 0) if axis else (0, padding))
+        return conv(x, [(0, 0) if i == axis else shape.pads[i] for i in (0, 1)])
 
     bounds = [outputs * i // count for i in range(count + 1)]
     return lambda x: torch.cat([part(x, *span) for span in itertools.pairwise(bounds)], 2 + axis)

@@ -1,10 +1,12 @@
 """ttnn's conv2d under 34 configurations: how it is sliced through DRAM, sharded and buffered."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from workbench.backends.ttnn.session import compute_config, ttnn
+from workbench.backends.ttnn.session import DTYPES, compute_config, ttnn
+from workbench.core.errors import WorkbenchError
 from workbench.core.host.hardware import Device
 from workbench.core.trace import Trace
 from workbench.studies.conv_slices.job import Params
@@ -31,7 +33,8 @@ EVERY = {a + b or "auto": slicing | setting for a, slicing in SLICINGS.items() f
 
 class Builder:
     def __init__(self, params: Params, device: Device) -> None:
-        self.configs, self.fidelity = {name: EVERY[name] for name in NAMES}, params.fid
+        self.params = params
+        self.configs = {name: EVERY[name] for name in NAMES}
         self.tiled: tuple[Any, Any] = (None, None)  # the last input, and the same in tiles
 
     def capture(self, session: Any, shape: Shape, config: str, x: np.ndarray, weight: np.ndarray, calls: int) -> Trace:
@@ -53,29 +56,36 @@ class Builder:
         return session.capture(conv, self.tiled[1], calls=calls)
 
     def _options(self, shape: Shape, config: str) -> dict[str, Any]:
-        settings = dict(self.configs[config])
-        slicing, count = settings.pop("slicing"), settings.pop("num_slices", 0)
-        if "shard_layout" in settings:
-            settings["shard_layout"] = getattr(ttnn.TensorMemoryLayout, settings["shard_layout"])
-        slices = {"auto": None, "l1": ttnn.Conv2dL1FullSliceConfig}.get(slicing)
-        if count:
-            slices = ttnn.Conv2dSliceConfig(
-                slice_type=getattr(ttnn, f"Conv2dDRAMSlice{slicing.title()}"), num_slices=count
-            )
+        conv_config, slices = configs_of({"weights_dtype": self.params.weights_dtype}, config)
+        (top, bottom), (left, right) = shape.pads
         return {
             "batch_size": shape.batch,
             "input_height": shape.height,
             "input_width": shape.width,
             "in_channels": shape.cin,
             "out_channels": shape.cout,
-            "kernel_size": (shape.k, shape.k),
-            "stride": (shape.stride, shape.stride),
-            "padding": (shape.padding, shape.padding),
-            "dilation": (shape.dilation, shape.dilation),
+            "kernel_size": shape.kernel,
+            "stride": shape.strides,
+            "padding": (top, left) if (top, left) == (bottom, right) else (top, bottom, left, right),
+            "dilation": shape.dilations,
             "groups": shape.groups,
-            "dtype": ttnn.float32,
-            "conv_config": ttnn.Conv2dConfig(weights_dtype=ttnn.bfloat16, **settings),
-            "compute_config": compute_config(self.fidelity),
+            "dtype": DTYPES[self.params.output_dtype],
+            "conv_config": conv_config,
+            "compute_config": compute_config(self.params.fid),
             "slice_config": slices,
             "return_weights_and_bias": True,
         }
+
+
+def configs_of(entry: Mapping[str, Any], config: str | None = None) -> tuple[Any, Any]:
+    settings = dict(EVERY.get(config, {}) if config else entry.get("settings") or {})
+    if "slicing" not in settings:
+        accepted = ", ".join(entry.get("accepted", NAMES))
+        raise WorkbenchError(f"{config or 'this entry'} has no settings for ttnn: give config, from {accepted}")
+    slicing, count = settings.pop("slicing"), settings.pop("num_slices", 0)
+    if "shard_layout" in settings:
+        settings["shard_layout"] = getattr(ttnn.TensorMemoryLayout, settings["shard_layout"])
+    slices = {"auto": None, "l1": ttnn.Conv2dL1FullSliceConfig}.get(slicing)
+    if count:
+        slices = ttnn.Conv2dSliceConfig(slice_type=getattr(ttnn, f"Conv2dDRAMSlice{slicing.title()}"), num_slices=count)
+    return ttnn.Conv2dConfig(weights_dtype=DTYPES[entry.get("weights_dtype", "bf16")], **settings), slices

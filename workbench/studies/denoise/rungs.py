@@ -13,8 +13,8 @@ from workbench.core.errors import Skipped
 from workbench.core.record import Row
 from workbench.core.session import Session
 from workbench.core.work import Work
+from workbench.runner.old_sweep import run_in_process
 from workbench.runner.run import Run
-from workbench.runner.sweep import run_in_process
 from workbench.studies.denoise import steps
 from workbench.studies.denoise.builtin import BuiltinPort
 from workbench.studies.denoise.job import Job

@@ -39,9 +39,9 @@ def in_worker(fn: Callable[[], Any], timeout_s: float) -> Any:
     worker = Worker()
     try:
         worker.start(lambda: lambda _: fn(), max(timeout_s, 120))
-        return worker.measure({}, timeout_s)
+        return worker.call({}, timeout_s)
     finally:
-        worker.stop()
+        worker.close()
 
 
 def compute(job: Job) -> Baseline | None:

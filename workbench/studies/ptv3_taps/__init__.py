@@ -1,28 +1,25 @@
-"""What notebooks/ptv3_taps.ipynb needs. `Setup`, `Port` and `Builtin` are public, for users' ports."""
+"""What notebooks/ptv3_taps.ipynb and users' ports need. docs/ptv3_taps.md describes each name."""
 
+from workbench.models.ptv3.boxes import outlines
 from workbench.models.ptv3.port import Builtin, Port, Setup
-from workbench.studies.ptv3_taps import plots
-from workbench.studies.ptv3_taps.device import Live, read_dump, replay
-from workbench.studies.ptv3_taps.findings import finding, headline, query_head, write_json
+from workbench.studies.ptv3_taps.bringup import write_bringup
+from workbench.studies.ptv3_taps.comparing import hint, tap_rows, to_compare
+from workbench.studies.ptv3_taps.device import replay
 from workbench.studies.ptv3_taps.params import Params
-from workbench.studies.ptv3_taps.reference import Reference, describe, prepare
-from workbench.studies.ptv3_taps.verdict import Comparison
+from workbench.studies.ptv3_taps.ranking import gains
+from workbench.studies.ptv3_taps.reference import prepare
 
 __all__ = [
     "Builtin",
-    "Comparison",
-    "Live",
     "Params",
     "Port",
-    "Reference",
     "Setup",
-    "describe",
-    "finding",
-    "headline",
-    "plots",
+    "gains",
+    "hint",
+    "outlines",
     "prepare",
-    "query_head",
-    "read_dump",
     "replay",
-    "write_json",
+    "tap_rows",
+    "to_compare",
+    "write_bringup",
 ]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from workbench.backends import dumps
-from workbench.core.errors import WorkbenchError, one_line
+from workbench.core.errors import WorkbenchError
 from workbench.core.host import files, progress
 from workbench.core.trace import Trace
-from workbench.models.ptv3 import tables
-from workbench.models.ptv3.network import TOP_K
+from workbench.models.ptv3 import network, tables
+from workbench.models.ptv3.network import HEAT, TOP_K
 from workbench.models.ptv3.port import Builtin
 from workbench.runner import ports
 from workbench.runner.run import Run
@@ -22,130 +23,132 @@ from workbench.studies.ptv3_taps.layouts import Layout
 from workbench.studies.ptv3_taps.params import Params, number_format
 from workbench.studies.ptv3_taps.reference import Reference
 
+Arrays = dict[str, np.ndarray]
+GIVEN = {"detteacher": [TOP_K], "qhead": ["det.shared", HEAT, TOP_K]}  # the reference's taps that a variant reads
+
 
 @dataclasses.dataclass(repr=False)
-class Outputs:
-    variants: dict[str, dict[str, np.ndarray]]  # each variant's taps, in the reference's layout
+class Taps:
+    """What the port gave, in the reference's names and layout."""
+
+    reference: Reference
     dtype: str | None  # None where nobody has said
+    variants: dict[str, Arrays] = dataclasses.field(default_factory=dict)
     numerics: str = "native"
     has_values: bool = True
+    trace: Trace | None = None  # of the variant `taps`, if the port shows it and can have a time
     capture_s: float | None = None
     replay_taps_s: float | None = None
     differ_from_eager: list[str] | None = None
 
     @property
-    def chained(self) -> dict[str, np.ndarray]:
+    def chained(self) -> Arrays:
         return self.variants.get("dettaps", {}) | self.variants["taps"]
 
+    @functools.cached_property
+    def usable(self) -> Arrays:
+        """Those that the reference's next module can read."""
+        wanted = self.reference.taps if self.has_values else {}
+        found = {tap: x for tap, x in self.chained.items() if tap in wanted and x.shape == wanted[tap].shape}
+        if TOP_K in found and not (found[TOP_K].min() >= 0 and found[TOP_K].max() < wanted[HEAT].size):
+            del found[TOP_K]
+        return found
 
-def read_dump(run: Run[Params], reference: Reference) -> Outputs:
+    @functools.cached_property
+    def expected(self) -> Arrays:
+        """The reference's taps. Its query head follows the port's top-k, so that both have the same queries."""
+        reference = self.reference
+        if TOP_K not in self.usable:
+            return reference.taps
+        queries = network.graph(reference.modules, "query")
+        given = {tap: x for tap, x in reference.taps.items() if tap not in queries} | {TOP_K: self.usable[TOP_K]}
+        followed = given | network.walk(queries, reference.step, given)
+        return {tap: followed[tap] for tap in reference.taps}
+
+
+def replay(run: Run[Params], reference: Reference) -> Taps:
+    """Read the dump, or else capture and replay each variant of the port, which stays open until the run ends."""
+    p = run.params
+    layout = Layout(reference, p.tap_names, p.row_order)
+    found = _read_dump(run, reference, layout) if p.device_taps else _Live(run, reference, layout).replay_all()
+    dumps.require_a_tap(found.variants["taps"], reference.taps, str(p.device_taps or p.port or "the port"))
+    if TOP_K not in found.chained and network.graph(reference.modules, "query").keys() & found.chained.keys():
+        run.warn(f"without {TOP_K} the query rows may be other queries than the reference's: dump it too", "reference")
+    return found
+
+
+def _read_dump(run: Run[Params], reference: Reference, layout: Layout) -> Taps:
     p = run.params
     assert p.device_taps
-    taps = Layout(reference, p.tap_names, p.row_order).conform(dumps.read(p.device_taps))
-    _require_a_tap(taps, reference, str(p.device_taps))
+    taps = layout.conform(dumps.read(p.device_taps))
     run.record["implementation"] = f"the dump {p.device_taps.name}@{files.fingerprint([p.device_taps])}"  # as a commit
     for name in ("eager_check", "qhead"):
         if getattr(p, name):
             run.warn(f"{name} needs a live port, and does nothing with device_taps", "parameter")
-    return Outputs({"taps": taps}, p.dtype)
+    return Taps(reference, p.dtype, {"taps": taps})
 
 
-class Live:
-    """A port on its device. Each variant is captured and then replayed, and its taps collect in `outputs`."""
-
-    def __init__(self, run: Run[Params], reference: Reference) -> None:
-        p = self.params = run.params
+class _Live:
+    def __init__(self, run: Run[Params], reference: Reference, layout: Layout) -> None:
+        p = run.params
+        self.run = run
         self.reference = reference
-        self.layout = Layout(reference, p.tap_names, p.row_order)
+        self.layout = layout
         setup = dataclasses.replace(reference.setup, device=run.claim().spec)
         if p.port:  # it may change them in place, and the reference shares their memory
             setup = dataclasses.replace(setup, weights=copy.deepcopy(setup.weights), frame=copy.deepcopy(setup.frame))
         self.port: Any = (ports.load(p.port) if p.port else Builtin)(setup)
+        if hasattr(self.port, "close"):
+            run.closing(contextlib.closing(self.port))
         ports.require_members(self.port, ["replay"], p.port)
         self.frame = tables.inputs(reference.setup.frame, setup.config, setup.capacities, p.det)
 
-        asked = {"taps": True, "dettaps": p.det, "detteacher": p.det and not p.no_teacher, "qhead": p.det and p.qhead}
-        wanted = [name for name in asked if asked[name]]
-        offered = {"taps", *getattr(self.port, "variants", ["dettaps"])}
-        self.variants = [name for name in (*wanted, "local") if name in offered]
-        if lacking := [name for name in wanted if name not in offered]:
-            run.warn(f"the port has no variant {' or '.join(lacking)}", "parameter")
-        if p.eager_check and not hasattr(self.port, "eager"):
-            run.warn("eager_check does nothing: the port has no eager(variant, inputs)", "parameter")
+    def variants(self) -> list[str]:
+        """List those that are asked for, with `taps` last: a port may hold one trace at a time."""
+        p = self.run.params
+        asked = {"dettaps": p.det, "detteacher": p.det and not p.no_teacher, "qhead": p.det and p.qhead}
+        offered = getattr(self.port, "variants", ["dettaps"])
+        if lacking := [name for name in asked if asked[name] and name not in offered]:
+            self.run.warn(f"the port has no variant {' or '.join(lacking)}", "parameter")
+        return [*(name for name in asked if asked[name] and name in offered), "taps"]
 
-        dtype = p.dtype or getattr(self.port, "dtype", None)
-        mode = run.record["device"]["mode"]
-        numerics = getattr(self.port, "numerics", "native")
-        self.outputs = Outputs({}, dtype and number_format(dtype), numerics, has_values=mode != "mock")
-        self.timed = mode == "real" and numerics == "native"
+    def replay_all(self) -> Taps:
+        port = self.port
+        dtype = self.run.params.dtype or getattr(port, "dtype", None)
+        mode = self.run.record["device"]["mode"]
+        found = Taps(self.reference, dtype and number_format(dtype), has_values=mode != "mock")
+        found.numerics = getattr(port, "numerics", "native")
+        capture_s = 0.0
+        for variant in progress.track(self.variants(), "variants"):
+            inputs = self.frame | self._given(variant)
+            start = time.perf_counter()
+            if hasattr(port, "capture"):  # on blank inputs, so that a replay which ignores its inputs cannot pass
+                port.capture(variant, {name: np.zeros_like(x) for name, x in inputs.items()})
+                capture_s += time.perf_counter() - start
+            start = time.perf_counter()
+            found.variants[variant] = self._conform(port.replay(variant, inputs))
+        if mode == "real" and found.numerics == "native":
+            found.replay_taps_s = time.perf_counter() - start
+            found.capture_s = capture_s or None
+            found.trace = port.trace if isinstance(getattr(port, "trace", None), Trace) else None
+        if self.run.params.eager_check:
+            differing = self._against_eager(found.variants["taps"])
+            found.differ_from_eager = differing if found.has_values else None
+        return found
 
-    def inputs(self, variant: str) -> dict[str, np.ndarray]:
-        return self.frame | _forced(variant, self.reference)
+    def _given(self, variant: str) -> Arrays:
+        taps = {name: self.reference.taps[name] for name in GIVEN.get(variant, ())}
+        return {name: x.astype(np.int32) if name == TOP_K else x for name, x in taps.items()}
 
-    def capture(self, variant: str) -> None:
-        """On blank inputs, so that a replay which ignores its inputs cannot pass."""
-        if not hasattr(self.port, "capture"):
-            return
-        blank = {name: np.zeros_like(x) for name, x in self.inputs(variant).items()}
-        start = time.perf_counter()
-        self.port.capture(variant, blank)
-        if self.timed:
-            self.outputs.capture_s = (self.outputs.capture_s or 0) + time.perf_counter() - start
+    def _against_eager(self, taps: Arrays) -> list[str] | None:
+        if not hasattr(self.port, "eager"):
+            self.run.warn("eager_check does nothing: the port has no eager(variant, inputs)", "parameter")
+            return None
+        eager = self._conform(self.port.eager("taps", self.frame))
+        shared = [tap for tap in self.reference.taps if tap in taps]
+        return [tap for tap in shared if tap not in eager or taps[tap].tobytes() != eager[tap].tobytes()]
 
-    def replay(self, variant: str) -> None:
-        inputs = self.inputs(variant)
-        start = time.perf_counter()
-        taps = self.outputs.variants[variant] = self._conform(self.port.replay(variant, inputs))
-        if variant != "taps":
-            return
-        if self.timed:
-            self.outputs.replay_taps_s = time.perf_counter() - start
-        _require_a_tap(taps, self.reference, self.params.port or "the port")
-        if self.params.eager_check and hasattr(self.port, "eager"):
-            eager = self._conform(self.port.eager(variant, inputs))
-            shared = [tap for tap in self.reference.taps if tap in taps]
-            differ = [tap for tap in shared if tap not in eager or taps[tap].tobytes() != eager[tap].tobytes()]
-            self.outputs.differ_from_eager = differ if self.outputs.has_values else None
-
-    def trace(self) -> Trace | None:
-        """The variant that was captured last, if the port shows its `trace`, and can have a time."""
-        trace = getattr(self.port, "trace", None)
-        return trace if self.timed and isinstance(trace, Trace) else None
-
-    def close(self) -> None:
-        if hasattr(self.port, "close"):
-            self.port.close()
-
-    def _conform(self, taps: Any) -> dict[str, np.ndarray]:
+    def _conform(self, taps: Any) -> Arrays:
         if not isinstance(taps, Mapping):
-            raise WorkbenchError(f"{self.params.port} returned a {type(taps).__name__}, not a dict of taps by name")
+            raise WorkbenchError(f"{self.run.params.port} returned a {type(taps).__name__}, not a dict of taps by name")
         return self.layout.conform(taps)
-
-
-def replay(run: Run[Params], reference: Reference) -> Outputs:
-    """Every variant of the live port, in one call. The device is given back afterwards."""
-    with contextlib.closing(run), contextlib.closing(Live(run, reference)) as live:
-        for variant in progress.track(live.variants, "variants"):
-            live.capture(variant)
-            live.replay(variant)
-        return live.outputs
-
-
-def _forced(variant: str, reference: Reference) -> dict[str, np.ndarray]:
-    """The reference's taps that a variant reads in place of its own, padded to their buckets."""
-    every = dict.fromkeys(name for inputs in reference.graph.values() for name in inputs)
-    names = {"detteacher": [TOP_K], "qhead": ["det.shared", "det.heat_nms", TOP_K], "local": list(every)}
-    forced = {}
-    for name in names.get(variant, ()):
-        x, level = reference.taps[name], reference.modules[name].level
-        rows = len(x) if level is None else reference.setup.capacities[level]
-        forced[name] = x.astype(np.int32) if name == TOP_K else tables.pad_rows(x, rows)
-    return forced
-
-
-def _require_a_tap(taps: Mapping[str, Any], reference: Reference, source: str) -> None:
-    if not taps.keys() & reference.taps.keys():
-        raise WorkbenchError(
-            f"{source} has no tap that the reference has, such as {next(iter(reference.taps))}: "
-            f"map its names ({one_line(', '.join(taps), 120) or 'it has none'}) with tap_names"
-        )

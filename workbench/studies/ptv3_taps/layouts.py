@@ -1,16 +1,14 @@
 """A port's taps, in its own names, order and padding, brought to the reference's [rows, channels]."""
 
 import contextlib
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from workbench.core import arrays
-from workbench.core.errors import WorkbenchError, nearest, one_line
+from workbench.backends import dumps
+from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.host import files
 from workbench.models.ptv3 import network, tables
 from workbench.studies.ptv3_taps.reference import Reference
@@ -22,12 +20,9 @@ COORDINATES = {"grid_coord": 0} | {f"grid_coord_{level}": level for level in ran
 
 class Layout:
     def __init__(self, reference: Reference, names: Mapping[str, str] | None, row_order: str | None) -> None:
-        self.reference, self.names = reference, dict(names or {})
-        known = network.modules(reference.setup.config, det=True)
-        for theirs, ours in self.names.items():
-            if ours not in known and ours not in COORDINATES:
-                advice = nearest(ours, known).partition(" (choose")[0]
-                raise WorkbenchError(f"tap_names maps {theirs} to {ours}, which is no tap of the reference: {advice}")
+        self.reference = reference
+        self.names = names or {}
+        dumps.require_known(self.names, {*network.modules(reference.setup.config, det=True), *COORDINATES})
         self.orders: dict[int, np.ndarray] = {}  # level: the reference's row for each of the port's
         if row_order == "input":
             self.orders[0] = np.argsort(reference.setup.frame.first_point)
@@ -35,18 +30,11 @@ class Layout:
             self.orders = {s: self._order(s, x, row_order) for s, x in _read_orders(Path(row_order)).items()}
 
     def conform(self, taps: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """A tap that fits no layout keeps its shape, for the localiser to report."""
-        named: dict[str, str] = {}
-        for theirs in taps:
-            bare = re.sub(r"^(io\.)?(tap\.)?", "", str(theirs))
-            ours = self.names.get(theirs, ALIASES.get(bare, bare))
-            if ours in named:
-                raise WorkbenchError(f"{named[ours]} and {theirs} both stand for the tap {ours}")
-            named[ours] = theirs
-        found = {ours: arrays.to_numpy(taps[theirs]) for ours, theirs in named.items()}
+        """A tap that fits no layout keeps its shape, for the check to report."""
+        found = dumps.rename(taps, self.names, ALIASES)
         orders = {s: self._order(s, found.pop(name), name) for name, s in COORDINATES.items() if name in found}
         for tap in found.keys() & self.reference.taps.keys():
-            found[tap] = self._rows(tap, _numbers(named[tap], found[tap]))
+            found[tap] = self._rows(tap, dumps.numbers(tap, found[tap]))
             order = (orders | self.orders).get(self.reference.modules[tap].level)  # type: ignore[arg-type]
             if order is not None and found[tap].shape == self.reference.taps[tap].shape:
                 found[tap] = found[tap][np.argsort(order)]
@@ -73,7 +61,7 @@ class Layout:
     def _order(self, level: int, x: np.ndarray, source: str) -> np.ndarray:
         """From row numbers or voxel coordinates, either of which may be padded."""
         grid = self.reference.setup.frame.levels[level].grid
-        x = np.nan_to_num(_numbers(source, x)).astype(np.int64)
+        x = np.nan_to_num(dumps.numbers(source, x)).astype(np.int64)
         if x.ndim == 2 and x.shape[1] in (3, 4):  # spconv puts the batch first
             x = x[: len(grid), -3:]
             if x.shape == grid.shape and x.min() >= 0 and x.max() <= grid.max():
@@ -86,14 +74,6 @@ class Layout:
                 "were the taps made with the same frame, crop and size?"
             )
         return order
-
-
-def _numbers(name: str, x: np.ndarray) -> np.ndarray:
-    if x.dtype == np.dtype("V2"):  # how numpy stores bf16
-        return x.view(ml_dtypes.bfloat16).astype(np.float32)
-    if x.dtype.kind not in "fiu":
-        raise WorkbenchError(f"{name} holds {x.dtype}, not numbers")
-    return x.astype(np.float32) if x.dtype == np.float16 else x
 
 
 def _read_orders(path: Path) -> dict[int, np.ndarray]:

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
-import yaml
 
+from workbench.backends.dumps import TapNames
 from workbench.core import formats
 from workbench.core.errors import WorkbenchError, nearest
-from workbench.core.host import files, yaml_text
 from workbench.core.host.settings import AnyPath, ExistingPath, checked, one_of
 from workbench.models.ptv3 import config, tables
 from workbench.runner import parameters
@@ -35,17 +34,6 @@ def _word_or_file(word: str) -> pydantic.BeforeValidator:
     return checked(lambda value: word if str(value).strip().lower() == word else str(_file(value)))
 
 
-def _names(value: Any) -> Any:
-    if isinstance(value, dict):
-        return value
-    if not str(value).lstrip().startswith("{"):
-        return files.read_data(_file(value), dict[str, str])
-    try:
-        return yaml_text.load(value)
-    except yaml.YAMLError:
-        raise WorkbenchError("write it as {yours: ours, ...}, or name a YAML or JSON file") from None
-
-
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", 'Field name "json"')  # the original's flag; it hides a deprecated method
 
@@ -69,9 +57,10 @@ with warnings.catch_warnings():
         checkpoint: ExistingPath | None
         dtype: Annotated[str, checked(number_format)] | None
         slack: pydantic.PositiveFloat
+        tolerance: pydantic.PositiveFloat | None
         rank: bool
         device_taps: ExistingPath | None
-        tap_names: Annotated[dict[str, str], checked(_names)] | None
+        tap_names: TapNames | None
         row_order: Annotated[str, _word_or_file("input")] | None
         save_taps: AnyPath | None
 

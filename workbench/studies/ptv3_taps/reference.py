@@ -1,18 +1,16 @@
 """The frame, the weights, and the float32 reference's taps."""
 
-import io
-import time
 from pathlib import Path
 
 import numpy as np
 
-from workbench.analysis import localise
+from workbench.backends import dumps
 from workbench.core.display import Note
 from workbench.core.errors import WorkbenchError, require
 from workbench.core.host import files, hardware, progress
 from workbench.models import points
 from workbench.models.ptv3 import checkpoint, network, street, tables, weights
-from workbench.models.ptv3.config import SIZES, Config
+from workbench.models.ptv3.config import SEG_CLASSES, SIZES, Config
 from workbench.models.ptv3.port import Setup
 from workbench.runner.run import Run
 from workbench.studies.ptv3_taps.params import Params
@@ -21,7 +19,16 @@ from workbench.studies.ptv3_taps.params import Params
 BYTES_PER_WEIGHT, BYTES_PER_VALUE, BYTES_PER_MAP_VALUE = 20, 170, 260
 
 
-def prepare(run: Run[Params]) -> Setup:
+def prepare(run: Run[Params]) -> "Reference":
+    """Read the frame and the weights, and run the reference on them."""
+    reference = Reference(_setup(run))
+    if path := run.params.save_taps:
+        dumps.save(path, reference.taps)
+        progress.say(f"the reference's taps: {path}")
+    return reference
+
+
+def _setup(run: Run[Params]) -> Setup:
     p = run.params
     if not p.device_taps:
         hardware.resolve(p.device)  # say that it is absent before the reference runs
@@ -70,45 +77,31 @@ def _cropped(cloud: np.ndarray, p: Params, config: Config) -> np.ndarray:
     raise WorkbenchError(f"{p.frame}: {cause}; its {len(cloud):,} points span {points.extent(cloud)}")
 
 
-def describe(setup: Setup) -> Note:
-    frame = setup.frame
-    return Note(
-        f"The crop keeps {len(frame.points):,} points, of which {(frame.point_to_voxel >= 0).sum():,} are in range. "
-        f"They fill {frame.counts[0]:,} voxels. The model has {weights.parameter_count(setup.weights):,} parameters."
-    )
-
-
 class Reference:
     """The network in float32 on the CPU, on the frame's real rows alone."""
 
     def __init__(self, setup: Setup) -> None:
         from workbench.models.ptv3.torch_ops import HostModel
 
-        start, self.setup = time.perf_counter(), setup
+        self.setup = setup
         self.folded = weights.fold(setup.weights, setup.config, setup.det)
         self.inputs = tables.inputs(setup.frame, setup.config, setup.frame.counts, setup.det)
         model = HostModel(self.folded, setup.config, self.inputs)
-        self.step, self.modules, self.graph = model.step, model.modules, network.graph(model.modules)
-        self.taps = localise.walk(self.graph, self.step)
-        progress.say(f"reference: {setup.frame.counts[0]:,} voxels in {time.perf_counter() - start:.1f} s")
+        self.step = model.step
+        self.modules = model.modules
+        self.graph = network.graph(model.modules)
+        self.taps = network.walk(self.graph, self.step)
 
-    def emulation(self, dtype: str) -> localise.Step:
-        """The modules of a sound port in that format."""
-        from workbench.models.ptv3.torch_ops import HostModel
+    @property
+    def class_names(self) -> list[str]:
+        count = self.taps["pred_probs"].shape[1]
+        return SEG_CLASSES if count == len(SEG_CLASSES) else [f"class {i}" for i in range(count)]
 
-        model = HostModel(self.folded, self.setup.config, self.inputs, "float64" if dtype == "float32" else dtype)
-
-        def mirrored(tap: str, *inputs: np.ndarray) -> np.ndarray:
-            """Another float32 port, at its worst: as far from float64 as the reference, on the other side."""
-            ours, true = self.step(tap, *inputs), model.step(tap, *inputs)
-            return (
-                ours if tap == network.TOP_K else np.where(ours * true == 0, ours, 2 * true - ours).astype(np.float32)
-            )
-
-        return mirrored if dtype == "float32" else model.step
-
-    def save(self, path: Path) -> None:
-        archive = io.BytesIO()
-        np.savez(archive, **self.taps)
-        files.write_atomic(path, archive.getvalue())
-        progress.say(f"the reference's taps: {path}")
+    def _repr_html_(self) -> str:
+        frame = self.setup.frame
+        text = (
+            f"The crop keeps {len(frame.points):,} points, of which {(frame.point_to_voxel >= 0).sum():,} are in "
+            f"range. They fill {frame.counts[0]:,} voxels. "
+            f"The model has {weights.parameter_count(self.setup.weights):,} parameters."
+        )
+        return Note(text)._repr_html_()

@@ -21,7 +21,7 @@ from workbench.core.roofline import FIDELITY_PASSES
 from workbench.core.rows import TIMES
 from workbench.runner import parameters
 from workbench.runner.factories import Point
-from workbench.runner.parameters import Code, Live
+from workbench.runner.parameters import AS_TEXT, Code, Live
 
 EXAMPLE = "workbench.studies.your_model.example:factory"
 MOST_POINTS = 200
@@ -94,9 +94,6 @@ def _pin(value: Any) -> dict[str, str]:
             raise WorkbenchError("write it as head.*=bf16,encoder.0=int8")
         value = dict(re.findall(pair, text))
     return {str(pattern): formats.canonical(dtype) for pattern, dtype in value.items()}
-
-
-AS_TEXT = pydantic.PlainSerializer(lambda value: value[:] if isinstance(value, str) else value, when_used="json")
 
 
 class Params(parameters.Params):

@@ -14,9 +14,9 @@ from workbench.core.errors import WorkbenchError, nearest, one_line
 from workbench.core.host import hardware, settings
 from workbench.core.record import FAILING, Row
 from workbench.runner import parameters
+from workbench.runner.old_sweep import run_sweep
 from workbench.runner.remote import suite
 from workbench.runner.run import Run, start_run
-from workbench.runner.sweep import run_sweep
 from workbench.studies.pi05_views.params import FROM_ENVIRONMENT
 from workbench.tools import doctor
 from workbench.tools.selftest import parts

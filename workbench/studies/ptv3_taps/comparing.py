@@ -1,0 +1,96 @@
+"""What `wb.check_port` is given for PTv3, and a row for each tap from its result."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench.core import formats
+from workbench.core.check import Check, check_close
+from workbench.core.record import Row
+from workbench.models.ptv3.network import CENTRE, HEAT, TOP_K
+from workbench.studies.ptv3_taps.device import Taps
+
+if TYPE_CHECKING:
+    from workbench.analysis.check_port import PortCheck
+
+FROM_THE_CHECK = ("status", "reason", "local_rel_l2", "sound_rel_l2", "limit")
+
+
+def to_compare(port: Taps) -> tuple[Any, dict[str, np.ndarray], dict[str, Any]]:
+    """Return the reference as a torch module, the port's taps as its dump, and the inputs of both."""
+    import torch
+
+    from workbench.models.ptv3.module import PTv3
+
+    reference = port.reference
+    dump = {tap: port.chained[tap] for tap in reference.taps if tap in port.chained}
+    inputs = dict(reference.inputs)
+    is_relative = False
+    if reference.setup.det:
+        inputs[TOP_K] = port.expected[TOP_K]
+        if TOP_K in dump and dump[TOP_K].shape == inputs[TOP_K].shape:
+            dump[TOP_K] = _scores(dump[TOP_K], port.usable.get(HEAT, reference.taps[HEAT]))
+        is_relative = CENTRE in port.usable and _is_finer_than_its_offset(port)
+        if is_relative:
+            dump[CENTRE] = dump[CENTRE] - reference.folded["cell_corners"][inputs[TOP_K] % reference.setup.config.cells]
+
+    read = {name for names in reference.graph.values() for name in names}
+    first, *others = [tap for tap in dump if tap not in read] or list(dump)[-1:]
+    dump |= {"output": dump[first]} | {f"output[{tap!r}]": dump[tap] for tap in others}
+    model = PTv3(reference.folded, reference.setup.config, [first, *others], is_relative)
+    return model, dump, {"tables": {name: torch.tensor(x) for name, x in inputs.items()}}
+
+
+def _scores(chosen: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    """Equal scores may be chosen in any order, but no cell twice."""
+    cells = np.unique(chosen[(chosen >= 0) & (chosen < heat.size)])
+    scores = np.sort(heat.T.ravel()[cells])[::-1]
+    return np.pad(scores, (0, len(chosen) - len(scores)))[:, None]
+
+
+def _is_finer_than_its_offset(port: Taps) -> bool:
+    """Tell whether the port keeps its centres in float32, beside offsets in 16 bits."""
+
+    def is_narrow(tap: str) -> bool:
+        x = port.usable[tap]
+        return any(np.array_equal(formats.round_to(x, dtype), x) for dtype in ("bf16", "fp16"))
+
+    return "det.center_offset" in port.usable and is_narrow("det.center_offset") and not is_narrow(CENTRE)
+
+
+def tap_rows(port: Taps, checked: "PortCheck | None") -> list[Row]:
+    """Return a row for each tap, in execution order. With no check, as on the mock, only shapes are compared."""
+    layers = {row["tap"]: row for row in checked.layer_rows} if checked is not None else {}
+    rows = {}
+    for tap, wanted in port.expected.items():
+        row = {"tap": tap, **Check(False).row(), "status": "skipped", "reason": "the port has no such tap"}
+        if tap in port.chained and port.chained[tap].shape != wanted.shape:
+            row |= {"status": "wrong", "reason": check_close(port.chained[tap], wanted).reason}
+        elif tap in port.chained and checked is None:
+            row["reason"] = "the mock computes no values"
+        elif tap in port.chained:
+            chained = layers[tap] if tap == TOP_K else check_close(port.chained[tap], wanted, np.inf).row()
+            row |= {name: chained.get(name) for name in Check(False).row()}
+            row |= {name: layers[tap].get(name) for name in FROM_THE_CHECK}
+        rows[tap] = row
+
+    if checked is not None and not checked and {row["status"] for row in rows.values()} <= {"ok", "skipped"}:
+        last = [tap for tap in rows if tap in port.chained][-1]
+        rows[last] |= {"status": checked.verdict, "reason": checked.reason}
+    for tap in (port.differ_from_eager or [])[:1]:
+        rows[tap] |= {"status": "wrong", "reason": rows[tap]["reason"] or "its replay differs from eager"}
+    extra = [tap for tap in port.chained if tap not in rows]
+    unknown = [{"tap": tap, "status": "skipped", "reason": "the reference has no such tap"} for tap in extra]
+    return [row | {"numerics": port.numerics} for row in (*rows.values(), *unknown)]
+
+
+def hint(port: Taps, rows: list[Row]) -> str:
+    """Give a reason to doubt the verdict, where the taps suggest one."""
+    wrong = [row["tap"] for row in rows if row["status"] == "wrong"]
+    if wrong and wrong[0] in port.usable and port.reference.modules[wrong[0]].level is not None:
+        found, wanted = port.usable[wrong[0]], port.expected[wrong[0]]
+        if check_close(np.sort(found, axis=0), np.sort(wanted, axis=0)) and not check_close(found, wanted, 0.3):
+            return "Its rows look right but are in another order: if that is meant, give row_order."
+    if len(wrong) > max(len(port.chained) / 3, 3):
+        return "Many modules fail: check that frame, crop, checkpoint and dtype are those of the port."
+    return ""
