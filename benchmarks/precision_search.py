@@ -3,7 +3,7 @@
     python benchmarks/precision_search.py [--models text image decoder features]
 
 It needs the extra `quantise`, transformers and scikit-image, and downloads four models from the Hugging Face hub.
-Every error is on the held-out batches. Each time is a ratio, from taking turns on one thread.
+Every error is on the held-out batches. Each time is CPU time, from taking turns with the export on one thread.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data import topics
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -153,7 +154,8 @@ def run(kind: str) -> None:
         seconds = time.process_time() - start
         peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         print(f"\n{kind}: the search took {seconds:.0f} s of CPU, and the process {peak_gb:.1f} GB\n{found}")
-        print(found.table().to_string(), flush=True)
+        print(found.table().to_string())
+        print(f"The best uniform policy is {found.best_uniform.name}.", flush=True)
 
         deployment = found.deployment
         assert deployment
@@ -171,7 +173,8 @@ def run(kind: str) -> None:
             text += f"  {found.budget.verdict(scores)}"
             if path != export and found.budget.holds(scores):
                 theirs = session.capture(path, inputs, verify=False)
-                speed = wb.compare_traces(theirs, ours, reps=40, budget_s=10)
+                with mock.patch("time.perf_counter", time.process_time):  # so that a busy host's waits do not count
+                    speed = wb.compare_traces(theirs, ours, reps=40, budget_s=10)
                 text += f"  {speed.a.median_ms:.0f} ms against {speed.b.median_ms:.0f}; the export is {speed}"
                 theirs.release()
             print(text, flush=True)

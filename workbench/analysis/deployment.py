@@ -65,18 +65,17 @@ class Deployment:
             raise WorkbenchError(f"{path} must end in .onnx")
         if frameworks.same(self.model, path):
             raise WorkbenchError(f"{path} is the model itself: give another path")
-        graph, notes = self.graph(policy)
+        graph, notes = self.graph(_chosen(policy), policy.others)
         _onnx("quantise").save(graph, path)
         return notes
 
-    def graph(self, policy: Policy) -> tuple[Any, list[RunWarning]]:
-        chosen = _chosen(policy)
+    def graph(self, chosen: dict[str, str], activations: str) -> tuple[Any, list[RunWarning]]:
         runtimes.require_formats(chosen, runtimes.EXPORTED, "onnxruntime")
         has_convolutions = any(
             dtype == "int8" and self.uses[name].kind == "convolution" for name, dtype in chosen.items()
         )
         outputs = self._convolution_outputs if self.runtime == "cpu" and has_convolutions else {}
-        return _onnx("quantise").quantise(self.float32, chosen, policy.others, self.runtime, outputs)
+        return _onnx("quantise").quantise(self.float32, chosen, activations, self.runtime, outputs)
 
     @functools.cached_property
     def float32(self) -> Any:
@@ -110,9 +109,8 @@ class Deployment:
             raw = self.framework.like(each.raw, _onnx("calibrate").listed(graph, raw))
         return raw, self.framework.named(self.reference, raw)
 
-    def score_graph(self, graph: Any, session: Any, held_out: bool) -> Scores:
-        """Run a graph on one part of the data. Its noise is not torch's, so then it is set against the float32 one."""
-        expected = self.expected(held_out)
+    def score_graph(self, graph: Any, session: Any, expected: Sequence[Expected]) -> Scores:
+        """Run a graph on those batches. Its noise is not torch's, so then it is set against the float32 one."""
         if _onnx("calibrate").draws_noise(graph):
             plain = self.loaded(self.float32, session)
             expected = [each.giving(*self._run_graph(plain, each)) for each in expected]
@@ -152,7 +150,7 @@ class Deployment:
         with Sessions.of(port, None, device, session, None) as sessions:
             adapter: Any = variants.alone(port, self._example(port), sessions, variants.Options())
             if frameworks.is_onnx(port):
-                return self.score_graph(adapter.model, adapter.session, held_out=True)
+                return self.score_graph(adapter.model, adapter.session, self.expected(True))
 
             def run(each: Expected) -> tuple[Any, Arrays]:
                 raw = self.framework.run(adapter, self.framework.placed(adapter, each.batch.inputs))

@@ -96,7 +96,8 @@ class ModelEmulator(Searchable):
         self.host = session
         self.device = dataclasses.replace(session.device, mode="none")  # as a target: a run may be on another
         if self.runtime == "cpu":  # an export that is wrong in float32 can only be reported as such
-            self.steers_by_export = budget.holds(self.deployment.score_graph(self.deployment.float32, session, False))
+            plain = self.deployment.score_graph(self.deployment.float32, session, self.expected(False))
+            self.steers_by_export = budget.holds(plain)
 
     def _pinned(self, pin: Mapping[str, str]) -> dict[str, str]:
         """Return the format of each matrix that a pattern, or a module's path, names. The first that matches wins."""
@@ -204,10 +205,10 @@ class ModelEmulator(Searchable):
     def score(self, assignment: Assignment) -> Scores:
         if not self.steers_by_export:
             return self.emulate(assignment)
-        return self.deployment.score_graph(self._graph(assignment), self.host, held_out=False)
+        return self.deployment.score_graph(self._graph(assignment), self.host, self.expected(False))
 
     def _graph(self, assignment: Assignment) -> Any:
-        return self.deployment.graph(self.policy(assignment))[0]
+        return self.deployment.graph(self.overrides(assignment), self.others)[0]
 
     def judge(self, finalists: Sequence[Candidate]) -> list[Candidate]:
         if self.host is not None:
@@ -224,7 +225,7 @@ class ModelEmulator(Searchable):
         """Return the fastest finalist, and its export on the held-out data."""
         chosen, speed = self._fastest(finalists if self.runtime == "cpu" else finalists[:1])
         graph = self._graph(chosen.assignment)
-        scores = self.deployment.score_graph(graph, self.host, held_out=True)
+        scores = self.deployment.score_graph(graph, self.host, self.expected(True))
         return chosen, dataclasses.replace(
             chosen, name=EXPORT, scores=scores, stored_bytes=graph.ByteSize(), speed=speed
         )
@@ -255,8 +256,14 @@ class ModelEmulator(Searchable):
         expected = self.expected(False)[:SENSITIVITY_BATCHES]
         before = itertools.accumulate((each.batch.examples for each in expected), initial=0)
         first = [each for each, count in zip(expected, before, strict=False) if count < SENSITIVITY_EXAMPLES]
-        emulated = self.reference.emulated({layer: self._as_it_runs(layer, dtype)}, "float32")
-        return math.hypot(*(each.error(self.run(emulated, each)[1]) for each in first)) / math.sqrt(len(first))
+        alone = {layer: self._as_it_runs(layer, dtype)}
+        if self.steers_by_export and self.uses[layer].kind == "convolution":  # only the graph rounds its output too
+            graph, _ = self.deployment.graph(alone, "float32")
+            errors = [row["rel_l2"] for row in self.deployment.score_graph(graph, self.host, first).batches]
+        else:
+            emulated = self.reference.emulated(alone, "float32")
+            errors = [each.error(self.run(emulated, each)[1]) for each in first]
+        return math.hypot(*errors) / math.sqrt(len(errors))
 
     def notes(self) -> list[RunWarning]:
         found = [*self.reference.notes, *self.split.notes, *emulation.unconverted(self.counted, self.weights)]

@@ -31,12 +31,18 @@ class Costs:
     stored: Sum
 
 
+def work_on(card: Card | None, model: Searchable, assignment: Assignment) -> Work:
+    """Count a policy's work as the card's floor does."""
+    work = model.work(assignment)
+    return work.streamed() if card and card.kind == "tt" else work
+
+
 def costs_of(model: Searchable, card: Card | None) -> Costs:
     """Take the times from this host's kernels if it is the target, or else from the card's roofline."""
     offered = model.offered()
     bytes_per_ms = 1e6 * (card.gbs if card else HOST_GBS)
     uniform = {dtype: dict.fromkeys(offered, dtype) for own in offered.values() for dtype in own}
-    works = {dtype: model.work(assignment) for dtype, assignment in uniform.items()}
+    works = {dtype: work_on(card, model, assignment) for dtype, assignment in uniform.items()}
 
     def summed(by_name: Callable[[str], Mapping[str, float]]) -> Sum:
         figures = {dtype: by_name(dtype) for dtype in uniform}

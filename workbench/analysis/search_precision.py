@@ -101,7 +101,7 @@ def search(
     emulated, *models = model.judge(finalists)
     chosen = next(each for each in finalists if each.assignment == emulated.assignment)
 
-    work = model.work(chosen.assignment)
+    work = policy_costs.work_on(card, model, chosen.assignment)
     description = f"found for {name}" + (f" on {card.name}" if card else "")
     return PrecisionSearch(
         about=About(name, model.device or (card.device() if card else Device("cpu", "no card", "none")), work.dtype),
