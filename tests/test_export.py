@@ -111,6 +111,17 @@ def test_convolutions_run_in_integers_from_one_to_the_next(tmp_path, source, pin
     assert found.verdict == "met" and found.models[0].error < 0.005
 
 
+def test_a_convolution_whose_output_cannot_be_rounded_is_the_one_left_in_floats(tmp_path):
+    torch.manual_seed(0)
+    loud = nn.Conv2d(8, 8, 1)
+    loud.bias.data[0] = 100  # this channel leaves the others few of the output's steps
+    model = nn.Sequential(loud, nn.Tanh(), *(nn.Conv2d(8, 8, 3, padding=1, bias=False) for _ in range(3)))
+    data = list(torch.randn(16, 2, 8, 12, 12))
+    found = wb.search_precision(as_file(model, data[0], tmp_path), data, error_budget=0.04, target="cpu")
+    assert found.policy.overrides == {"0.weight": "float32", "2.weight": "int8", "3.weight": "int8", "4.weight": "int8"}
+    assert found.sensitivity["0.weight"] > 0.04 and found.verdict == "met"
+
+
 @pytest.mark.parametrize("target", ["cpu", "orin"])
 def test_an_inputs_outliers_are_shared_with_the_weights(tmp_path, target):
     model = mlp(64, 64)

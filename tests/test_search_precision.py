@@ -238,6 +238,22 @@ def test_a_card_gets_weight_only_formats_only_where_memory_binds(rows, dtype):
     assert found.policy.overrides == {"weight": dtype}
 
 
+@pytest.mark.parametrize(("rows", "binds"), [(32, "memory"), (2048, "compute")])
+def test_tenstorrent_streams_a_weight_at_each_read_and_has_the_floor_of_a_prediction(rows, binds):
+    torch.manual_seed(0)
+    step = nn.Linear(1024, 1024, bias=False)
+    model = nn.Sequential(*[step] * 4)
+    data = list(torch.randn(2, rows, 1024))
+    found = wb.search_precision(model, data, error_budget=0.5, target="p150", formats="bfp8_b")
+    tile_bytes = 1088
+    assert found.chosen.stored_bytes == 32 * 32 * tile_bytes
+    assert found.chosen.total_bytes == found.work.total_bytes == 4 * found.chosen.stored_bytes
+
+    (row,) = found.rows()
+    predicted = wb.predict(model, data[0], target="p150", policy=found.policy, fidelity="LoFi")
+    assert (row["floor_ms"], row["binds"]) == (pytest.approx(predicted.floor_ms), binds)
+
+
 def test_an_onnx_file_is_searched_and_quantised(tmp_path, net, data):
     torch.onnx.export(net, data[0], tmp_path / "net.onnx", dynamo=False, opset_version=12)
     pin = {"2": "int4_weights", "4": "int8"}
