@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.backends import reach
 from workbench.backends.adapter import Graph, Origin, Visit
-from workbench.backends.recording import Value, running_line
+from workbench.backends.recording import Value, running_line, running_place
 from workbench.backends.torch import rules, taps, watch
 from workbench.backends.torch.taps import Boundaries, version_of
 from workbench.core import arrays
@@ -35,7 +35,7 @@ class _Ops(TorchDispatchMode):
     def __init__(self, model: object) -> None:
         super().__init__()
         held = [(path, x) for path, x in reach.walk(model) if watch.address(x)]
-        self.weights = {watch.address(x): path for path, x in held if _is_weight(x)}
+        self.weights = {watch.address(x): path for path, x in held if _is_weight(path, x)}
         self.is_paused = False
 
     def made(self, op: Any, operands: list[torch.Tensor], y: torch.Tensor) -> torch.Tensor:
@@ -53,7 +53,7 @@ class _Ops(TorchDispatchMode):
             if not isinstance(y, torch.Tensor):
                 return y
             if owners and None not in owners:
-                self.weights[watch.address(y)] = owners[0]
+                self.weights[watch.address(y)] = str(owners[0])
                 self.weights.pop(0, None)
                 return y
             self.weights.pop(watch.address(y), None)  # the address may have been a weight's
@@ -63,8 +63,9 @@ class _Ops(TorchDispatchMode):
         return type(result)(map(see, result)) if type(result) in (list, tuple) else see(result)
 
 
-def _is_weight(x: Any) -> bool:
-    return isinstance(x, nn.Parameter) or x.numel() >= LARGE
+def _is_weight(path: str, x: Any) -> bool:
+    """A copy of TorchScript holds its parameters as plain tensors."""
+    return isinstance(x, nn.Parameter) or x.numel() >= LARGE or path.endswith((".weight", ".bias"))
 
 
 class Recorder(_Ops):
@@ -80,7 +81,7 @@ class Recorder(_Ops):
         in_float32 = is_plain and is_own and not reads_matrix and y.dtype == torch.float32
         # An op that writes in place has yet to raise its tensor's version.
         is_written = any(y is x for x in operands)
-        self._add(y, version_of(y) + is_written, Value(_host_copy(y), running_line(), in_float32=in_float32))
+        self._add(y, version_of(y) + is_written, Value(_host_copy(y), running_place(), in_float32=in_float32))
         return y
 
     def _add(self, x: torch.Tensor, version: int, value: Value) -> Value:
@@ -153,7 +154,7 @@ def recording_compiled() -> Iterator[list[Value]]:
 
             def run(*args: Any) -> Any:
                 results = compiled(*args)
-                values.extend(Value(_host_copy(x), line) for x, line in zip(results[count:], lines, strict=True))
+                values.extend(Value(_host_copy(x), line) for x, line in zip(results[count:], lines, strict=False))
                 return results[:count]
 
             return run
