@@ -80,6 +80,15 @@ def test_each_product_reaches_an_integer_kernel_and_errs_as_the_result_says(tmp_
     assert found.verdict == "met" and "2 times as fast as float32" in found.sentence()
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_weight_only_export_is_checked_in_its_own_bits(tmp_path, bits):
+    data = list(torch.randn(8, 8, 128))
+    source = as_file(mlp(128, 128, 64), data[0], tmp_path)
+    found = wb.search_precision(source, data, error_budget=0.5, target="cpu", formats=f"int{bits}_weights")
+    checked = wb.check_port(source, found.export_onnx(tmp_path / "small.onnx"), data[0].numpy())
+    assert checked.about.dtype == f"int{bits}" and checked.verdict != "wrong"
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

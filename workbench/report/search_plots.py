@@ -8,7 +8,7 @@ from workbench.analysis.searchable import Candidate
 from workbench.report import plots
 
 MOST_NAMES = 40
-NAME_LENGTH = 36
+NAME_LENGTH = 32
 
 
 @plots.styled
@@ -40,8 +40,9 @@ def _layers(ax: Any, found: PrecisionSearch) -> None:
 
 
 def _short(name: str) -> str:
+    """Keep the last parts of a long name, whole."""
     name = name.removesuffix(".weight")
-    return name if len(name) <= NAME_LENGTH else f"…{name[-NAME_LENGTH:]}"
+    return name if len(name) <= NAME_LENGTH else "…" + name[-NAME_LENGTH:].split(".", 1)[-1]
 
 
 def _policies(ax: Any, found: PrecisionSearch) -> None:

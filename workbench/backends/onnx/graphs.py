@@ -15,6 +15,7 @@ from workbench.core import formats
 
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Attention")
 SHAPE_ONLY = ("Shape", "Size")
+PACKED = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")  # their weights are bytes, whatever their bits
 
 
 def reads(node: Any) -> list[str]:
@@ -78,15 +79,20 @@ def kept_in_fp16(model: Any) -> Any:
 def stored_format(model: Any) -> str:
     ops = {node.op_type for node in model.graph.node}
     types = {tensor.data_type for tensor in model.graph.initializer if len(tensor.dims) > 1}
-    if ops & {"MatMulNBits", "MatMulBnb4"} or types & {TensorProto.INT4, TensorProto.UINT4}:
+    bits = {_packed_bits(node) for node in model.graph.node if node.op_type in PACKED}
+    if bits - {8} or types & {TensorProto.INT4, TensorProto.UINT4}:
         return "int4"
     if TensorProto.FLOAT8E4M3FN in types:
         return "fp8_e4m3"
-    if any("Quantize" in op or "quantize" in op or "Integer" in op or op.startswith("QLinear") for op in ops):
+    if bits or any("Quantize" in op or "quantize" in op or "Integer" in op or op.startswith("QLinear") for op in ops):
         return "int8"
     if TensorProto.BFLOAT16 in types:
         return "bf16"
     return "fp16" if TensorProto.FLOAT16 in types else "float32"
+
+
+def _packed_bits(node: Any) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == "bits"), 4)
 
 
 def after_quantising(model: Any) -> dict[str, str]:
