@@ -80,6 +80,15 @@ def test_each_product_reaches_an_integer_kernel_and_errs_as_the_result_says(tmp_
     assert found.verdict == "met" and "2 times as fast as float32" in found.sentence()
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_weight_only_export_is_checked_in_its_own_bits(tmp_path, bits):
+    data = list(torch.randn(8, 8, 128))
+    source = as_file(mlp(128, 128, 64), data[0], tmp_path)
+    found = wb.search_precision(source, data, error_budget=0.5, target="cpu", formats=f"int{bits}_weights")
+    checked = wb.check_port(source, found.export_onnx(tmp_path / "small.onnx"), data[0].numpy())
+    assert checked.about.dtype == f"int{bits}" and checked.verdict != "wrong"
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -109,6 +118,17 @@ def test_convolutions_run_in_integers_from_one_to_the_next(tmp_path, source, pin
     assert (counts["QLinearConv"], counts["BatchNormalization"]) == (4 - len(pin), 0) and counts["QuantizeLinear"] <= 2
     assert list(found.held_out.rel_l2) == pytest.approx(real_errors(path, model, data[1::2]), rel=1e-3)
     assert found.verdict == "met" and found.models[0].error < 0.005
+
+
+def test_a_convolution_whose_output_cannot_be_rounded_is_the_one_left_in_floats(tmp_path):
+    torch.manual_seed(0)
+    loud = nn.Conv2d(8, 8, 1)
+    loud.bias.data[0] = 100  # this channel leaves the others few of the output's steps
+    model = nn.Sequential(loud, nn.Tanh(), *(nn.Conv2d(8, 8, 3, padding=1, bias=False) for _ in range(3)))
+    data = list(torch.randn(16, 2, 8, 12, 12))
+    found = wb.search_precision(as_file(model, data[0], tmp_path), data, error_budget=0.04, target="cpu")
+    assert found.policy.overrides == {"0.weight": "float32", "2.weight": "int8", "3.weight": "int8", "4.weight": "int8"}
+    assert found.sensitivity["0.weight"] > 0.04 and found.verdict == "met"
 
 
 @pytest.mark.parametrize("target", ["cpu", "orin"])
