@@ -186,6 +186,12 @@ def test_a_trend_names_both_commits_and_blames_no_unchanged_code(tmp_path, commi
     assert ("Regression" in index) == is_code
 
 
+def test_the_workbenchs_commit_is_not_taken_for_that_of_a_users_code():
+    runs = [run(timed("x", ms), implementation="port:make", environment={"commit": "aaa"}) for ms in (10, 20)]
+    _, (chart,) = marked(*runs)
+    assert "commit" not in chart["standing"] and "aaa" not in chart["standing"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("width", [1280, 390])
 def test_the_list_sorts_and_back_returns_to_the_same_place(tmp_path, width):

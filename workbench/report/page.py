@@ -69,7 +69,8 @@ def to_markdown(run: record.Record) -> str:
         parts.append(display.markdown_table(table))
     if len(table) < len(run["rows"]):
         parts.append(f"These are {len(table)} of {len(run['rows']):,} rows; rows.csv has them all.")
-    conditions = f"{headline.model_of(run) or run['study']} on {wording.where(run)}: {wording.who(run)}"
+    where = f" on {wording.where(run)}" if run["device"].get("name") else ""
+    conditions = f"{headline.model_of(run) or run['study']}{where}: {wording.who(run)}"
     if run["weights"]:
         conditions += f", {wording.weights(run)}"
     if run["warnings"]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
+from workbench.core import wording
 from workbench.core.host import files
 
 IN_A_CELL = " (in a cell)"  # ends the recorded value of a parameter that was a live object
@@ -74,9 +75,10 @@ def implementation(source: Source | None) -> str:
 
 
 def commit_of(record: Mapping[str, Any]) -> str | None:
-    """Return the commit of the code under test: a port's, or else the source file's, or else the workbench's."""
-    commits = [(record.get(name) or {}).get("commit") for name in ("source", "environment")]
-    return (record["implementation"] or "").partition("@")[2] or commits[0] or commits[1]
+    """Return the commit of the code under test: the workbench's for a built-in model, and otherwise the user's."""
+    if record["implementation"] == wording.BUILTIN:
+        return (record.get("environment") or {}).get("commit")
+    return (record["implementation"] or "").partition("@")[2] or None
 
 
 def command(record: Mapping[str, Any]) -> str | None:
