@@ -37,8 +37,6 @@ from .core.work import Work as Work
 from .models.points import read_points as read_points
 from .report import plots as plots
 from .report.runs import load_runs as load_runs
-from .runner.old_sweep import run_in_process as run_in_process
-from .runner.old_sweep import run_sweep as run_sweep
 from .runner.parameters import Params as Params
 from .runner.run import Run as Run
 from .runner.run import start_run as start_run

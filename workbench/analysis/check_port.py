@@ -298,9 +298,10 @@ def check_port(
     if variants.is_dump(model) and variants.is_dump(port):
         stored = dump_reference.Stored(model)
         values = dump_reference.values_of_dump(stored, port, options.tap_names or {})
-        dtype = options.dtype or dumps.narrowest_format({str(i): value.data for i, value in enumerate(values)})
+        stated = options.policy.block_matrices or options.policy.others if options.policy else options.dtype
+        dtype = stated or dumps.narrowest_format({str(i): value.data for i, value in enumerate(values)})
         about = About(name, hardware.NO_DEVICE, dtype)
-        return _against_dump(stored, values, about, criteria, options.fidelity, is_guessed=not options.dtype)
+        return _against_dump(stored, values, about, criteria, options.fidelity, is_guessed=not stated)
     if variants.is_dump(model):
         inputs = variants.inputs_in(model) if inputs is None else inputs
         with Sessions.of(port, inputs, device, session, framework) as sessions:
@@ -405,7 +406,7 @@ def _against_dump(
 ) -> PortCheck:
     dtype = str(about.dtype)
     usual = max(tolerances.of(dtype).output, tolerances.LOFI if fidelity == "LoFi" else 0) * criteria.slack
-    checks, rows = dump_reference.compare(stored, values, usual, criteria)
+    checks, rows = dump_reference.compare(stored, values, criteria.bound or usual, criteria)
     notes = []
     if rows:
         text = "with no model, only each tap's chained error is known, which hides a small fault"

@@ -20,7 +20,7 @@ from workbench.core.record import Row
 from workbench.core.result import About, Result
 from workbench.core.roofline import Card, Floor
 from workbench.core.rows import make_row
-from workbench.core.session import Session
+from workbench.core.session import Session, only_counting
 from workbench.core.trace import Trace
 from workbench.core.work import FASTEST, Work
 
@@ -270,6 +270,7 @@ def predict(
         variant, own_dtype = work.dtype or "float32", work.dtype
     else:
         with (
+            only_counting(),
             Sessions.of(model, inputs, device, session, framework) as sessions,
             waits.watching(sessions.framework) as lines,
         ):

@@ -29,6 +29,8 @@ def row_of(returned: Sequence[Any]) -> Row:
         row |= part
     worst = max(parts, key=lambda part: BY_SEVERITY.index(part.get("status", "ok")), default={})
     row |= {"status": worst.get("status", "ok"), "reason": worst.get("reason")}
+    if row.get("verdict") == "right" and row["status"] in ("wrong", "undecided"):
+        row["verdict"] = row["status"]
     row["warnings"] = list(dict.fromkeys(text for part in parts for text in part.get("warnings") or ()))
     if any(part.get("checked") for part in parts):
         row["checked"] = True

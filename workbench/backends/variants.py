@@ -248,7 +248,8 @@ def _emulated(model: Reference, options: Options, prefix: str) -> Adapter:
     if policy is None:
         return model.in_format(prefix + dtype, dtype)
     chosen = _formats(policy, model)
-    return model.in_formats(f"{prefix}policy {policy.name}", chosen, emulation.activations_of(policy.others))
+    name = "file" if policy.name == "policy" else policy.name  # as a search's policy.yaml is called
+    return model.in_formats(f"{prefix}policy {name}", chosen, emulation.activations_of(policy.others))
 
 
 def _runs_as_tf32(model: Any, options: Options) -> bool:

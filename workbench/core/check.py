@@ -51,7 +51,7 @@ class Check:
     def _repr_html_(self) -> str:
         from workbench.core import display
 
-        return display.html_table([dataclasses.asdict(self) | {"reason": self.reason or None}])
+        return display.html_table([{"status": self.status, "reason": self.reason or None, **self.row()}])
 
 
 def check_close(

@@ -1,14 +1,15 @@
-"""A locked, open device. Each back end in `devices/` subclasses `Session`."""
+"""A locked, open device. Each back end in `backends/` subclasses `Session`."""
 
 import atexit
 import contextlib
+import contextvars
 import importlib
 import inspect
 import itertools
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
@@ -42,6 +43,23 @@ open_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 _order = itertools.count()
 
 
+_only_counting = contextvars.ContextVar("only_counting", default=False)
+
+
+@contextlib.contextmanager
+def only_counting() -> Iterator[None]:
+    """Open sessions without their lock, for work that times nothing. A Tenstorrent card has one user at a time."""
+    token = _only_counting.set(True)
+    try:
+        yield
+    finally:
+        _only_counting.reset(token)
+
+
+def _needs_lock(device: hardware.Device) -> bool:
+    return device.mode == "real" and (device.kind == "tt" or not _only_counting.get())
+
+
 class Session:
     framework: ClassVar[str] = "numpy"
     latest_device: ClassVar[hardware.Device | None] = None  # what a worker tells its parent
@@ -53,7 +71,7 @@ class Session:
         self.order = next(_order)
         self.advice = "open another, and capture again"  # what to do once it is closed
         self.traces: weakref.WeakSet[Trace] = weakref.WeakSet()
-        self._lock = lock.acquire(device.lock_key) if device.mode == "real" else None
+        self._lock = lock.acquire(device.lock_key) if _needs_lock(device) else None
         try:
             self.open(**options)
         except BaseException:

@@ -8,22 +8,28 @@ import sys
 from inspect import ismodule
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import cloudpickle
+import psutil
 
 from workbench.core.errors import WorkbenchError
 from workbench.core.host import files
 
 NEVER_SET_ASIDE = ("workbench", "__main__")
+OWN_NAME = "workbench_port_"
 
 # Each folder that users' code came from, with those of its modules that have made way for another folder's.
 _set_aside: dict[Path, dict[str, ModuleType]] = {}
 _homes: dict[str, Path] = {}  # the folder in which each module that was asked for by name was found
-_loaded: dict[Path, bytes] = {}  # the digest of each of users' files, as it was imported
+_versions: dict[Path, int] = {}  # when each of users' files had last changed, as a cell saw it
+_old_objects: dict[Any, Any] = {}  # autoreload's: the functions and classes of earlier versions
+_expired = False
 
 
 def from_name(name: str) -> ModuleType:
-    """A module of the current folder, the project or the environment."""
+    """Import a module of the current folder, the project or the environment."""
+    _forget_if_expired()
     for folder in (Path.cwd(), files.project_root()):
         _add(folder.resolve())
     top = name.partition(".")[0]
@@ -39,7 +45,8 @@ def from_name(name: str) -> ModuleType:
 
 
 def from_file(path: Path) -> ModuleType:
-    """The module in that very file, whatever else has its name."""
+    """Import the module in that very file, whatever else has its name."""
+    _forget_if_expired()
     places = [(folder / path).resolve() for folder in (Path.cwd(), files.project_root())]
     file = next((place for place in places if place.is_file()), None)
     if file is None:
@@ -62,7 +69,7 @@ def from_file(path: Path) -> ModuleType:
 
 def _under_own_name(file: Path) -> ModuleType:
     """For a file whose name is taken, as jax.py's or profile.py's is."""
-    name = f"port_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+    name = f"{OWN_NAME}{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, file)
@@ -135,25 +142,44 @@ def _users_modules() -> dict[str, Path]:
     }
 
 
-def _digest(file: Path) -> bytes:
-    return hashlib.sha256(file.read_bytes()).digest() if file.is_file() else b""
+def _forget_if_expired() -> None:
+    """After an edit, make a factory import all of users' files again, since one may hold another's names."""
+    global _expired
+    if not _expired:
+        return
+    _expired = False
+    for name in _users_modules():
+        del sys.modules[name]
+    for modules in _set_aside.values():
+        modules.clear()
+
+
+def _changed_ns(file: Path) -> int:
+    return file.stat().st_ctime_ns if file.is_file() else 0
 
 
 def note_loaded() -> None:
-    """Remember what users' files held when they were imported."""
-    for file in set(_users_modules().values()) - _loaded.keys():
-        _loaded[file] = _digest(file)
+    """Take the files that were imported since the last call to be as they are on disk."""
+    for file in set(_users_modules().values()) - _versions.keys():
+        _versions[file] = _changed_ns(file)
 
 
-def forget_edited() -> None:
-    """If any of users' files has changed, make the next import read all of them again: one may hold another's names."""
-    edited = [file for file, digest in _loaded.items() if _digest(file) != digest]
-    if not edited:
-        return
-    for name in _users_modules():
-        del sys.modules[name]
+def reload_edited(shell: Any) -> None:
+    """Give IPython's autoreload each of users' modules that has been edited, so that the cells' objects follow it."""
+    from IPython.extensions.autoreload import superreload
+
+    global _expired
+    modules = _users_modules()
+    kernel_start_ns = int(psutil.Process().create_time() - 1) * 10**9  # for what was imported before the first run
+    versions = dict.fromkeys(modules.values(), kernel_start_ns) | _versions
+    edited = {file: _changed_ns(file) for file, seen in versions.items() if _changed_ns(file) > seen}
+    _expired = _expired or bool(edited)
     for file in edited:  # Python tells an edit by the file's size, and by its time in whole seconds
         Path(importlib.util.cache_from_source(str(file))).unlink(missing_ok=True)
-    for modules in _set_aside.values():
-        modules.clear()
-    _loaded.clear()
+    for name, file in modules.items():
+        if file in edited and not name.startswith(OWN_NAME):
+            held = [x for x in shell.user_ns.values() if ismodule(x) and x.__name__ == name]
+            for module in dict.fromkeys([*held, sys.modules[name]]):  # a factory may have imported a copy of its own
+                sys.modules[name] = module
+                superreload(module, old_objects=_old_objects)
+    _versions.update(edited)

@@ -27,8 +27,6 @@ def load(spec: str) -> Callable[..., Any]:
         return getattr(imports.from_name(module), name)
     except Exception as error:
         raise WorkbenchError(f"cannot load {spec}: {one_line(error)}") from error
-    finally:
-        imports.note_loaded()
 
 
 def require_members(port: object, names: Iterable[str], spec: str | None) -> None:

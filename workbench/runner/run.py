@@ -19,8 +19,9 @@ from workbench.core.result import Result
 from workbench.core.roofline import Ceilings
 from workbench.core.timing import Timing
 from workbench.core.work import Work
-from workbench.runner import imports, ports
+from workbench.runner import ports
 from workbench.runner.jupyter import kernel
+from workbench.runner.jupyter.watcher import START_AGAIN
 from workbench.runner.parameters import Params
 
 if TYPE_CHECKING:
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 P = TypeVar("P", bound=Params)
 R = TypeVar("R", bound=Result)
 C = TypeVar("C", bound=contextlib.AbstractContextManager)
-START_AGAIN = "to measure again, run the cell that calls wb.start_run, and then the cells below it"
 
 
 class Run(Generic[P]):
@@ -141,6 +141,8 @@ class Run(Generic[P]):
             raise WorkbenchError(
                 f"run.add takes the result of a call such as wb.measure, not a {type(result).__name__}"
             )
+        if kernel.is_of_an_earlier_run(result.about.when):
+            raise WorkbenchError("this result is from an earlier run: run the cell that makes it again")
         labels = record.plain(labels)
         self.note(result, labels)
         self._forget_cell()
@@ -295,12 +297,11 @@ class Run(Generic[P]):
     # The end.
 
     def require_open(self) -> None:
-        """Refuse to go on with a run that has ended, or with values that an earlier run left in the kernel."""
+        """Refuse to go on with a run that has ended."""
         if self.record.get("finished"):
             raise WorkbenchError(f"this run has finished, and does not change: {START_AGAIN}")
         if self.record["status"] != "running":
             raise WorkbenchError(f"this run is over ({self.record['error']}): {START_AGAIN}")
-        kernel.refuse_leftovers()
 
     def finish(self, finding: str, **summary: Any) -> "Note":
         """Close the device, store the finding and write the report. Raises if a row is wrong, or did not end."""
@@ -377,14 +378,11 @@ def start_run(study: str, params: type[P] = Params, values: Mapping[str, Any] | 
     >>> run.finish(result.sentence())
     """
     kernel.begin()  # first, so that cells below a start that fails cannot go on with the run before
-    imports.forget_edited()
     given = kernel.parameters(values or {}, list(params.model_fields))
     parsed = params.parse(given.known)
     run = Run(study, parsed, _implementation(parsed), given.added)
-    kernel.attach(run, list(params.model_fields))
+    kernel.attach(run, given.known)
     atexit.register(run.abandon)
-    for doubt in given.doubts:
-        run.warn(doubt, "parameter")
     if parsed.rounds > 1 and not kernel.headless():
         run.warn(f"rounds={parsed.rounds} needs papermill or workbench run; this is one round", "parameter")
     return run

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 
 from workbench.backends.counting import CountingOps
+from workbench.core.display import Table
 from workbench.core.ops import TensorSpec
 from workbench.core.work import Work
 from workbench.models.gr00t import checkpoint, config, network, sample
@@ -15,9 +16,15 @@ from workbench.models.pi05 import costs
 from workbench.models.pi05.config import SIZES
 from workbench.models.pi05.layout import PRECISIONS, Layout
 from workbench.models.pi05.weights import Synthetic
+from workbench.studies import published
 from workbench.studies.published import Latency
 
 PROMPT_TOKENS = 13
+
+
+def table(model: str) -> Table:
+    """Return the published latencies of pi05, or of a model such as gr00t-n16, each against its predicted floor."""
+    return published.table(model, pi05 if model == "pi05" else gr00t)
 
 
 def gr00t(row: Latency) -> Work | None:

@@ -50,6 +50,8 @@ def split(value: Any) -> Any:
 
 def find(value: Any) -> Path:
     """A relative path is the caller's; from notebooks/ in JupyterLab it may also be the project's."""
+    if not isinstance(value, str | os.PathLike | int | float):
+        raise WorkbenchError(f"a {type(value).__name__} is no path: if it is a variable of yours, give it another name")
     path = Path(os.path.expanduser(str(value).strip()))
     if str(path).startswith("~/"):
         raise WorkbenchError(f"there is no home folder for {path}: set HOME, or give the whole path")
@@ -68,7 +70,7 @@ LIST = pydantic.BeforeValidator(split)
 UNIQUE = pydantic.AfterValidator(lambda items: list(dict.fromkeys(items)))
 T = TypeVar("T")
 ListOf = Annotated[list[T], LIST, UNIQUE]
-AnyPath = Annotated[Path, pydantic.BeforeValidator(find)]
+AnyPath = Annotated[Path, checked(find)]
 ExistingPath = Annotated[AnyPath, pydantic.AfterValidator(_existing)]
 Format = Annotated[str, checked(formats.canonical)]
 

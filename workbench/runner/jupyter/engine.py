@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import os
+import re
 import signal
 import tempfile
 import threading
@@ -28,6 +29,7 @@ from workbench.runner import parameters
 from workbench.runner.jupyter import kernel
 
 GRACE_S = 5
+EDITION = 2  # in the metadata of a study's notebook
 
 
 # A kernel's control thread still answers the request to shut down while its main thread, at exit, closes the sockets.
@@ -79,6 +81,7 @@ class OwnPython(OverSockets):
 
 def execute(notebook: Any, path: Path, given: Mapping[str, Any], kernel_name: str = "python3", **options: Any) -> Any:
     """Run a notebook with the parameters `given`, and print its finding. `options` are papermill's."""
+    _require_current(notebook, path)
     declared = parameters.declared(notebook)
     given = parameters.check_names(given, [*declared, "rounds"])
     given = {name: parameters.like_default(value, declared.get(name)) for name, value in given.items()}
@@ -98,6 +101,18 @@ def execute(notebook: Any, path: Path, given: Mapping[str, Any], kernel_name: st
     if error:
         raise RunFailed(error, executed)
     return executed
+
+
+def _require_current(notebook: Any, path: Path) -> None:
+    """Refuse a copy of a study whose cells use names that its package no longer has."""
+    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    studies = "denoise|pi05_views|sonic_scaling|ptv3_taps|conv_slices|your_model"
+    is_a_study = "workbench.studies" in code and re.search(rf"start_run\(.({studies}).,", code)
+    if is_a_study and notebook.metadata.get("workbench", {}).get("edition") != EDITION:
+        raise WorkbenchError(
+            f"{path.name} is a copy of an earlier release's notebook: "
+            "run workbench init in a new folder, and move your changes into its notebook"
+        )
 
 
 def _later_rounds(

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import datetime
 import html
 import json
 import os
@@ -72,7 +73,7 @@ def begin() -> None:
 
 
 def parameters(values: Mapping[str, Any], fields: Sequence[str]) -> cells.Given:
-    """The parameters among `values`. Where those are the kernel's own variables, leftovers are not among them."""
+    """Return the parameters among `values`, which may be all of the kernel's variables."""
     if _watcher is None or values is not shell().user_ns:
         return cells.Given(dict(values))
     saved = None
@@ -80,11 +81,11 @@ def parameters(values: Mapping[str, Any], fields: Sequence[str]) -> cells.Given:
         with contextlib.suppress(OSError, ValueError):
             saved = json.loads(path.read_bytes())
     history = shell().history_manager.input_hist_parsed
-    return cells.parameters(values, fields, history, saved, _watcher.leftovers.stale)
+    return cells.parameters(values, fields, history, saved)
 
 
-def attach(run: Watched, parameters: Sequence[str]) -> None:
-    """Make `run` the kernel's current one. `parameters` are the names of those that it has read."""
+def attach(run: Watched, parameters: Mapping[str, Any]) -> None:
+    """Make `run` the kernel's current one. `parameters` are the variables that it has taken."""
     if _watcher is None:
         return
     _watcher.follow(run, parameters)
@@ -113,9 +114,9 @@ def link(label: str, path: Path) -> None:
     display(shown, raw=True, metadata={progress.MARK: True})
 
 
-def refuse_leftovers() -> None:
-    if _watcher and not headless():
-        _watcher.leftovers.refuse()
+def is_of_an_earlier_run(when: datetime.datetime) -> bool:
+    """Tell whether an earlier run of this kernel was the current one at that time."""
+    return bool(_watcher and interactive() and _watcher.earlier and _watcher.earlier[0] < when < _watcher.earlier[1])
 
 
 def cells_that_ran() -> dict[str, Any] | None:

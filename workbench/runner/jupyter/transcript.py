@@ -50,11 +50,6 @@ class Transcript:
         cell.execution_count = len(self.requests) + 1
         self.cells[cell.id] = self.requests[request["header"]["msg_id"]] = cell
 
-    def leave_out_cell(self) -> None:
-        """Keep the running cell's outputs out of the report."""
-        if cell := self.requests.get(self.kernel.get_parent()["header"]["msg_id"]):
-            cell.outputs = []
-
     def notebook(self, path: Path | None, run: Record) -> dict[str, Any]:
         """The saved notebook's prose and order, with the code and outputs that really ran."""
         saved = nbformat.v4.new_notebook()

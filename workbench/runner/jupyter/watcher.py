@@ -1,6 +1,7 @@
-"""What happens around each cell once a run has started."""
+"""What happens around each cell once a run has started. docs/running.md lists the rules."""
 
-from collections.abc import Sequence
+import datetime
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,8 +10,9 @@ from workbench.core.errors import one_line
 from workbench.core.record import Record
 from workbench.core.result import Result
 from workbench.runner import imports
-from workbench.runner.jupyter.cells import Leftovers
+from workbench.runner.jupyter import cells
 
+START_AGAIN = "to measure again, run the cell that calls wb.start_run, and then the cells below it"
 MOST_WARNINGS = 6  # under one cell; the report's head lists them all
 
 
@@ -36,43 +38,40 @@ class Watcher:
             from workbench.runner.jupyter.transcript import Transcript
 
             self.transcript = Transcript(shell)
-        self.leftovers = Leftovers()
         self.run: Watched | None = None
         self.starting = False  # the cell that is running called start_run
-        self.parameters: dict[str, Any] = {}  # the values that the run started with
+        self.parameters: Mapping[str, Any] = {}  # the kernel's variables that the run took
+        self.cells: set[str] = set()  # those that ran as a part of it
+        self.earlier: tuple[datetime.datetime, datetime.datetime] | None = None  # when the runs before it lived
         self.reported = False
         self.shown: set[int] = set()  # the warnings, by identity: a row that is measured again warns again
-        shell.events.register("pre_run_cell", self.before_cell)
         shell.events.register("post_run_cell", self.after_cell)
+        if not headless:
+            imports.reload_edited(shell)
+            shell.events.register("pre_run_cell", lambda _: imports.reload_edited(shell))
 
     def begin(self) -> None:
         if self.run:
             self.run.abandon()
+            first = self.earlier[0] if self.earlier else datetime.datetime.fromisoformat(self.run.record["started"])
+            self.earlier = first, datetime.datetime.now(datetime.UTC)
         self.run = None
         self.starting = True
-        self.leftovers.start(self.shell.history_manager.input_hist_parsed[-1])
 
-    def follow(self, run: Watched, parameters: Sequence[str]) -> None:
-        self.parameters = {name: self.shell.user_ns.get(name) for name in parameters}
+    def follow(self, run: Watched, parameters: Mapping[str, Any]) -> None:
+        self.parameters = parameters
         self.run = run
+        self.cells = set()
         self.reported = False
         self.shown = set()
         if self.transcript:
             self.transcript.restart()
 
-    def before_cell(self, info: Any) -> None:
-        self.leftovers.before(self.shell.transform_cell(info.raw_cell))
-        if self.leftovers.cell.imports and not self.headless:
-            imports.forget_edited()
-
     def after_cell(self, result: Any) -> None:
         error = result and (result.error_before_exec or result.error_in_exec)
         starting = self.starting
         self.starting = False
-        if not (error or starting or self.headless):
-            self._show_doubts()
-        self.leftovers.after(succeeded=not error)
-        if self.leftovers.cell.imports and not self.headless:
+        if not self.headless:
             imports.note_loaded()
         if error and (self.headless or isinstance(error, KeyboardInterrupt)):  # any other leaves the device open
             if self.run:
@@ -82,22 +81,26 @@ class Watcher:
             return
         if error and starting:
             self.run.abandon(f"its start failed: {one_line(error, 300)}")
+        if result and not (error or self.headless):
+            self._show_doubts(self.run.record, result.info, starting)
         self._show_warnings(self.run.record["warnings"], result and result.result)
         if self.transcript and self.run.record.get("finished") and not self.reported:  # now with this cell's output
             self.reported = True
             self.run.write_report()
 
-    def _show_doubts(self) -> None:
-        """Say so if the cell showed an earlier run's values, or set a parameter too late."""
-        cell = self.leftovers.cell
-        if stale := self.leftovers.in_use:
-            _caution(f"{stale[0]} is from an earlier run, and so is what this cell shows: run the cell that sets it.")
-            if self.transcript:
-                self.transcript.leave_out_cell()
-        elif self.run and self.run.record["status"] == "running" and not cell.reads & self.leftovers.of_this_run:
-            for name in sorted(cell.sets & self.parameters.keys()):
-                if repr(self.shell.user_ns.get(name)) != repr(self.parameters[name]):
-                    _caution(f"The new {name} will not take effect until the cell that calls wb.start_run runs again.")
+    def _show_doubts(self, run: Record, info: Any, starting: bool) -> None:
+        """Say so if the cell belongs to a run that has finished, or sets a parameter too late."""
+        cell = info.cell_id or info.raw_cell
+        if not self.reported and not starting:
+            self.cells.add(cell)
+        elif cell in self.cells:
+            subject = run["summary"].get("model") or run["study"]
+            _caution(f"This cell shows the finished run {run['id']}, of {subject}: {START_AGAIN}.")
+        if run["status"] != "running" or starting:
+            return
+        for name in sorted(cells.constants(self.shell.transform_cell(info.raw_cell)) & self.parameters.keys()):
+            if repr(self.shell.user_ns.get(name)) != repr(self.parameters[name]):
+                _caution(f"The new {name} will not take effect until the cell that calls wb.start_run runs again.")
 
     def _show_warnings(self, warnings: list[str], result: Any) -> None:
         """Show the run's new warnings, but for those that the cell's own result has shown."""

@@ -1,44 +1,25 @@
-"""GR00T's denoise against its floor: the steps of notebooks/denoise.ipynb. docs/denoise.md describes a port."""
+"""GR00T's denoise against its floor. docs/studies.md describes these names."""
 
-from workbench.studies.denoise import plots
+from workbench.studies.denoise.bench import Bench, emulate
 from workbench.studies.denoise.budget import Emulator
-from workbench.studies.denoise.findings import conclude
 from workbench.studies.denoise.job import Job, prepare
 from workbench.studies.denoise.params import Params
+from workbench.studies.denoise.planning import Planned
 from workbench.studies.denoise.port import Port
-from workbench.studies.denoise.rungs import run_ladder
-from workbench.studies.denoise.steps import (
-    check,
-    config_tables,
-    count,
-    emulate_policies,
-    labels,
-    load_port,
-    open_session,
-    profile,
-    timed_trace,
-    timing_options,
-    tune,
-)
+from workbench.studies.denoise.results import write_results
+from workbench.studies.profiles import breakdown
+from workbench.studies.published_work import table as published
 
 __all__ = [
+    "Bench",
     "Emulator",
     "Job",
     "Params",
+    "Planned",
     "Port",
-    "check",
-    "conclude",
-    "config_tables",
-    "count",
-    "emulate_policies",
-    "labels",
-    "load_port",
-    "open_session",
-    "plots",
+    "breakdown",
+    "emulate",
     "prepare",
-    "profile",
-    "run_ladder",
-    "timed_trace",
-    "timing_options",
-    "tune",
+    "published",
+    "write_results",
 ]

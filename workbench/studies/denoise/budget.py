@@ -14,9 +14,9 @@ from workbench.core.errors import WorkbenchError
 from workbench.core.host import hardware
 from workbench.core.policy import Policy
 from workbench.core.work import Work
-from workbench.studies.denoise import steps
-from workbench.studies.denoise.builtin import BuiltinPort
+from workbench.studies.denoise.bench import emulate
 from workbench.studies.denoise.job import Job
+from workbench.studies.denoise.planning import Planned
 
 MANY_WEIGHTS = 10**8  # from here, a whole pass for each matrix would take minutes
 SEARCH_INPUTS = (0, 1)  # each number draws other inputs
@@ -37,14 +37,14 @@ class Emulator(Searchable):
         self.formats = job.params.formats or runtimes.formats_of(job.target)
         self.others = "float32" if self.formats == ["float32"] else "bf16"
         self.is_large = values >= MANY_WEIGHTS
-        self.reference = functools.cache(lambda inputs: steps.float32_actions(self._on(inputs)))
+        self.reference = functools.cache(lambda inputs: emulate(self._on(inputs), None))
         self.growth = functools.cache(self._growth)
 
     def offered(self) -> dict[str, list[str]]:
         return {cost.name: self.formats for cost in self.work({}).costs if cost.op == "linear"}
 
     def work(self, assignment: Assignment) -> Work:
-        return steps.count(BuiltinPort(dataclasses.replace(self.job, policy=self.policy(assignment))))
+        return Planned(self.job.under(self.policy(assignment))).work
 
     def emulate(self, assignment: Assignment, held_out: bool = False) -> Scores:
         policy = self.policy(assignment)
@@ -65,7 +65,7 @@ class Emulator(Searchable):
 
     def _errors(self, policy: Policy, inputs: int, count: int | None = None) -> list[float]:
         """After each step, or each of the first `count`."""
-        path = steps.emulated_actions(self._on(inputs), policy, steps=count)
+        path = emulate(self._on(inputs), policy, steps=count)
         errors = [check_close(x, exact).rel_l2 for x, exact in zip(path, self.reference(inputs), strict=False)]
         return [math.inf if error is None else error for error in errors]
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from workbench.core import display, roofline
 from workbench.core.errors import WorkbenchError, nearest
 from workbench.core.host import hardware, settings
-from workbench.core.policy import Policy, read_policy
+from workbench.core.policy import Policy, policy_files, read_policy
 from workbench.core.session import Session
 from workbench.models.gr00t import checkpoint, config, sample
 from workbench.models.gr00t.weights import Weights
@@ -42,11 +42,15 @@ class Job:
         return self.true_size and p.checkpoint is None and p.sample.lower() == "canonical"
 
     @property
-    def timed_stage(self) -> str:
-        return "single" if self.params.trace_layout == "single" else "denoise"
+    def policies(self) -> dict[str, Policy]:
+        """Those of params/policies/, and the job's own."""
+        return {name: read_policy(name) for name in policy_files()} | {self.policy.name: self.policy}
+
+    def under(self, policy: Policy) -> "Job":
+        return dataclasses.replace(self, policy=policy)
 
     def on(self, session: Session) -> "Job":
-        """The job for the device in hand. One that lacks a format of the policy runs all in its own best one."""
+        """Return the job for the device in hand. One that lacks a format of the policy runs in its best one."""
         available = _native_formats(session)
         policy = self.policy
         if not policy.dtypes <= set(available):

@@ -14,7 +14,7 @@ STEP = re.compile(r"step(\d+)")  # in the name of a weight that only one step re
 class Port(Protocol):
     """Its factory takes a `Job`, and must not touch a device.
 
-    docs/denoise.md lists its optional members: `tables`, `actions`, `costs`, `stage_work`, `facts` and `open_session`.
+    docs/studies.md lists its optional members: `tables`, `actions`, `costs`, `stage_work`, `facts` and `open_session`.
     """
 
     def upload_plan(self) -> Plan:

@@ -36,8 +36,12 @@ class Matmul(Strict):
     us: pydantic.PositiveFloat | None = None  # null: a probe, which no card has timed
 
     @property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[int, int, int, str]:
         return (self.m, self.k, self.n, self.dtype)
+
+    @property
+    def config(self) -> str:
+        return f"pcN={self.per_core_n} ibw={self.in0_block_w} sub={self.out_subblock[0]}x{self.out_subblock[1]}"
 
     @property
     def cores(self) -> int:
@@ -55,6 +59,10 @@ class Sdpa(Strict):
     @property
     def key(self) -> tuple[Any, ...]:
         return (self.cls, self.sq, self.sk, self.d)
+
+    @property
+    def config(self) -> str:
+        return f"chunks={self.chunks[0]}x{self.chunks[1]}"
 
     @pydantic.model_validator(mode="after")
     def _allowed(self) -> Self:

@@ -1,23 +1,23 @@
 """The denoise on ttnn: program configs from the tables, and the tuning that fills in their microseconds."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from workbench.backends.ttnn.ops import TtnnOps
 from workbench.backends.ttnn.session import TtnnSession, compute_config, reason, ttnn
-from workbench.core import formats, roofline, timing, tolerances
-from workbench.core.check import check_close
-from workbench.core.errors import WorkbenchError
-from workbench.core.host import files, progress
+from workbench.core import formats, roofline
+from workbench.core.errors import Rejected, WorkbenchError
 from workbench.core.ops import Activation, Plan, Tensor
+from workbench.core.record import Row
+from workbench.core.trace import Trace
 from workbench.models.gr00t.weights import Weights
 from workbench.studies.denoise import tables
-from workbench.studies.denoise.tables import Matmul, R, Resolved, Sdpa
+from workbench.studies.denoise.tables import Matmul, Resolved, Sdpa
 
 FUSED = {"relu": "RELU", "silu": "SILU", "gelu_tanh": "GELU_TANH"}
 
@@ -71,48 +71,61 @@ class TableOps(TtnnOps):
         return {"program_config": sdpa_config(row, self.session.grid)} if row else {}
 
 
-def tune(session: TtnnSession, resolved: Resolved, heads: int, path: Path) -> list[dict[str, Any]]:
-    """Try each row's candidates, and write the tables to `path` with the fastest right ones. Gives every trial."""
-    trials: list[dict[str, Any]] = []
-    matmuls, sdpa = {row.key: row for row in resolved.tables.matmuls}, {row.key: row for row in resolved.tables.sdpa}
-
-    def best(current: R, candidates: Sequence[R], case: "Case") -> R:
-        results = [trial(session, row, *case) for row in candidates]
-        trials.extend(results)
-        return fastest(candidates, results) or current
-
-    for row in progress.track({row.key: row for _, row in resolved.matmuls.values()}.values(), "tuning"):
-        candidates = tables.matmul_candidates(row.m, row.k, row.n, row.dtype, math.prod(session.grid))
-        matmuls[row.key] = best(row, candidates, matmul_case(session, row))
-    for shape in resolved.sdpa.values():
-        sdpa[shape.key] = best(shape, tables.sdpa_candidates(*shape.key), sdpa_case(session, shape, heads))
-    files.write_atomic(path, tables.Tables(matmuls=list(matmuls.values()), sdpa=list(sdpa.values())).to_yaml())
-    return trials
-
-
 Case = tuple[Callable[[Any, Tensor], Tensor], np.ndarray, np.ndarray]  # op(row, x), x, and the right answer
 
 
-def fastest(candidates: Sequence[R], trials: Sequence[dict[str, Any]]) -> R | None:
-    timed = [(t["us"], i) for i, t in enumerate(trials) if t["status"] == "ok" and t["us"]]
-    return candidates[min(timed)[1]].model_copy(update={"us": round(min(timed)[0], 2)}) if timed else None
+class Tuner:
+    """The candidate configs of each row that the denoise takes from the tables."""
 
+    def __init__(self, session: TtnnSession, resolved: Resolved, heads: int) -> None:
+        self.session = session
+        self.resolved = resolved
+        self.heads = heads
+        self.in_use: list[Matmul | Sdpa] = [*(row for _, row in resolved.matmuls.values()), *resolved.sdpa.values()]
+        self.candidates: dict[tuple[str, str], Matmul | Sdpa] = {}
+        for row in self.in_use:
+            if isinstance(row, Matmul):
+                found: Sequence[Matmul | Sdpa] = tables.matmul_candidates(*row.key, math.prod(session.grid))
+            else:
+                found = tables.sdpa_candidates(*row.key)
+            self.candidates |= {(" ".join(map(str, row.key)), each.config): each for each in found}
+        self._case = functools.lru_cache(1)(self._case_of)
 
-def trial(
-    session: TtnnSession, row: Matmul | Sdpa, op: Callable[..., Tensor], x: np.ndarray, expected: np.ndarray
-) -> dict[str, Any]:
-    result = row.model_dump() | {"status": "ok", "us": None, "reason": None}
-    try:
-        trace = session.capture(functools.partial(op, row), x, calls=10 if session.device.mode == "real" else 1)
-    except RuntimeError as error:
-        return result | {"status": "rejected", "reason": reason(error)}
-    try:
-        if session.device.mode != "mock" and not (check := check_close(trace.replay(), expected, tolerances.LOFI)):
-            return result | {"status": "wrong", "reason": check.reason}
-        ms = timing.time_replays(trace, warmup=2, reps=15).median_ms
-        return result | {"us": ms and ms * 1e3}
-    finally:
-        trace.release()
+    @property
+    def configs(self) -> list[dict[str, str]]:
+        return [{"op": op, "config": config} for op, config in self.candidates]
+
+    def _case_of(self, op: str) -> Case:
+        row = next(row for (name, _), row in self.candidates.items() if name == op)
+        return matmul_case(self.session, row) if isinstance(row, Matmul) else sdpa_case(self.session, row, self.heads)
+
+    def expected(self, op: str) -> np.ndarray:
+        return self._case(op)[2]
+
+    @contextlib.contextmanager
+    def captured(self, op: str, config: str) -> Iterator[Trace]:
+        """Capture one op on seeded inputs. A config that ttnn refuses raises `Rejected`."""
+        run, x, _ = self._case(op)
+        calls = 10 if self.session.device.mode == "real" else 1
+        try:
+            trace = self.session.capture(functools.partial(run, self.candidates[op, config]), x, calls=calls)
+        except RuntimeError as error:
+            raise Rejected(reason(error)) from None
+        try:
+            yield trace
+        finally:
+            trace.release()
+
+    def best_yaml(self, tried: Sequence[Row]) -> str:
+        """Return the tables, with the fastest right candidate of each row that has one."""
+        rows: list[Matmul | Sdpa] = [*self.resolved.tables.matmuls, *self.resolved.tables.sdpa, *self.in_use]
+        timed = [row for row in tried if row["status"] == "ok" and row.get("median_ms")]
+        for row in sorted(timed, key=lambda row: -row["median_ms"]):
+            us = round(row["median_ms"] * 1e3, 2)
+            rows.append(self.candidates[row["op"], row["config"]].model_copy(update={"us": us}))
+        latest = {row.key: row for row in rows}.values()
+        matmuls = [row for row in latest if isinstance(row, Matmul)]
+        return tables.Tables(matmuls=matmuls, sdpa=[row for row in latest if isinstance(row, Sdpa)]).to_yaml()
 
 
 def matmul_case(session: TtnnSession, shape: Matmul) -> Case:

@@ -1,15 +1,13 @@
 """The float32 answers that every cell is held to, and the device's ceilings. Both come from one worker."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from workbench.core import arrays, roofline
 from workbench.core.errors import WorkbenchError
 from workbench.core.host import hardware, progress
-from workbench.core.record import Row
 from workbench.core.session import open_session
 from workbench.models.pi05 import network
 from workbench.models.pi05.quantized import Scheme
@@ -34,17 +32,8 @@ class Baseline:
     ceilings: roofline.Ceilings | None
 
 
-def in_worker(fn: Callable[[], Any], timeout_s: float) -> Any:
-    """`fn()` in a process of its own, as JSON would hold it."""
-    worker = Worker()
-    try:
-        worker.start(lambda: lambda _: fn(), max(timeout_s, 120))
-        return worker.call({}, timeout_s)
-    finally:
-        worker.close()
-
-
-def compute(job: Job) -> Baseline | None:
+def float32_answers(job: Job) -> Baseline | None:
+    """Compute them in a worker, which leaves the device free for each trial's. A dry run has none."""
     if job.device is None:
         return None
     p, given = job.params, job.reference
@@ -56,21 +45,21 @@ def compute(job: Job) -> Baseline | None:
             cases[views] = [Case(given.images, given.noise, given.actions[None], "user")]
             del images[views]
     progress.say("computing the float32 reference")
-    try:
-        # Not a cell, so a short timeout_s must not stop the run here.
-        answer = in_worker(lambda: _run(job, images), max(job.timeout_s, 600) * len(p.views))
-    except WorkerFailed as failure:
-        raise WorkbenchError(f"no float32 reference: {failure}") from None
-    noises = np.array(answer["noises"], np.float32)
-    for n in images:
-        cases[n] = list(map(Case, images[n], noises, np.array(answer[str(n)], np.float32)))
-    if answer["ceilings"]:
-        return Baseline(cases, roofline.Ceilings(**answer["ceilings"]))
+    timeout_s = max(job.timeout_s, 600) * len(p.views)  # a short limit for a trial must not stop the run here
+    with contextlib.closing(Worker()) as worker:
+        try:
+            worker.start(lambda: lambda _: _run(job, images), timeout_s)
+            computed = worker.call({}, timeout_s)
+        except WorkerFailed as failure:
+            raise WorkbenchError(f"no float32 reference: {failure}") from None
+    cases |= computed.cases
+    if computed.ceilings:
+        return Baseline(cases, computed.ceilings)
     card = roofline.card_of(job.device.name, job.device.kind)
     return Baseline(cases, card.ceilings() if card else None)
 
 
-def _run(job: Job, images: dict[int, list[np.ndarray]]) -> Row:
+def _run(job: Job, images: dict[int, list[np.ndarray]]) -> Baseline:
     assert job.device
     config, own = job.config, job.device.kind != "tt"
     with open_session(job.device.spec if own else "cpu", "torch") as session:
@@ -84,7 +73,7 @@ def _run(job: Job, images: dict[int, list[np.ndarray]]) -> Row:
         dtypes = ["float32", "bf16"]
         if any(not name.endswith("bf16") for name in job.params.frontends):
             dtypes.append("fp8_e4m3")
-        answer: Row = {"noises": noises, "ceilings": session.ceilings(dtypes) if own else None}
+        answer = Baseline({}, session.ceilings(dtypes) if own else None)
         ops = None
         for views, frames in images.items():
             layout = job.layout(views)
@@ -94,7 +83,8 @@ def _run(job: Job, images: dict[int, list[np.ndarray]]) -> Row:
             ops.move_to(layout)
             with float32_precision("float32"):
                 pairs = arrays.map_tensors(session.upload, list(zip(frames, noises, strict=True)))
-                answer[str(views)] = [arrays.to_numpy(network.infer(ops, config, *pair)) for pair in pairs]
-            if not np.isfinite(answer[str(views)]).all():
+                paths = [arrays.to_numpy(network.infer(ops, config, *pair)) for pair in pairs]
+            if not np.isfinite(paths).all():
                 raise WorkbenchError(f"its actions for {views} views are NaN or infinite")
+            answer.cases[views] = list(map(Case, frames, noises, paths))
     return answer

@@ -10,7 +10,9 @@ from workbench.core import roofline
 from workbench.core.errors import WorkbenchError
 from workbench.core.host import hardware
 from workbench.core.record import Row
-from workbench.models.pi05 import inputs
+from workbench.core.rows import make_row
+from workbench.core.work import Work
+from workbench.models.pi05 import costs, inputs
 from workbench.models.pi05.checkpoint import Safetensors
 from workbench.models.pi05.config import EXPERT, SIZES, Config, shapes
 from workbench.models.pi05.layout import Layout
@@ -37,7 +39,6 @@ class Job:
     prompt: str | None
     observations: dict[int, np.ndarray]  # by number of views: uint8 [n, views, h, w, 3]
     reference: inputs.Reference | None
-    folder: Path = Path()  # the run's, where a worker saves its profile
 
     @property
     def config(self) -> Config:
@@ -64,8 +65,20 @@ class Job:
     def seeds(self) -> range:
         return range(self.params.seed + 1, self.params.seed + 1 + self.params.accuracy_samples)
 
-    def cells(self) -> list[Row]:
-        return [{"frontend": name, "num_views": n} for name in self.params.frontends for n in self.params.views]
+    @property
+    def title(self) -> str:
+        return {"full": "Pi0.5", "checkpoint": "Pi0.5 at a checkpoint's size"}.get(
+            self.size, f"Pi0.5 at a {self.size} size"
+        )
+
+    def work(self, precision: str, views: int) -> Work:
+        return costs.work(self.layout(views), precision)
+
+    def planned(self, frontend: str, num_views: int) -> Row:
+        """Return the row of a dry run, with its floors on the target."""
+        work = self.work(frontend.split("_")[1], num_views)
+        fields = {"size": self.size, "p50_ms": None, **floors.stage_fields(work, self.target)}
+        return make_row(work=work, ceilings=self.target, **fields)
 
     def layout(self, views: int) -> Layout:
         return Layout(self.weights["torch"], self.tokens, views)
@@ -126,7 +139,7 @@ def prepare(run: Run[Params]) -> Job:
         else inputs.synthetic(p.calibration_samples, n, config.image, p.seed)
         for n in p.views
     }
-    job = Job(p, device, target, size, weights, tokens, text, observations, reference, run.folder)
+    job = Job(p, device, target, size, weights, tokens, text, observations, reference)
     if device is None:
         run.use_device(roofline.card(p.target).device())
         return job

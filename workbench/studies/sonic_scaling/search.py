@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from workbench.core import timing
+from workbench.core.errors import Rejected
+from workbench.core.record import Row
 
 CONFIRM_TICKS = timing.samples_needed(95)
 QUICK_TICKS = 7
 FAR_LARGER = 1.5
 RESOLUTION = 0.03  # of the answer; a finer step would be lost in the noise of a p95
 
-Ticks = Callable[[int, int], list[float] | None]  # (batch, count) to that many times; None if it does not fit
+Ticks = Callable[[int, int], list[float]]  # (batch, count) to that many times; it raises Rejected if that does not fit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,28 @@ class Search:
             f"but a p95 of {hit.p95_ms:.3g} ms"
         )
 
+    def why_no_more(self, deadline_ms: float) -> str:
+        """Say what ended the search."""
+        if doubt := self.jitter(deadline_ms):
+            return doubt
+        if self.limited_by != "deadline":
+            return f"{self.limited_by} ended the search"
+        if self.best:
+            return f"batch {self.first_late:,} is late"
+        if self.trials:
+            return f"one environment has a p95 tick of {self.trials[-1].p95_ms:.3g} ms"
+        return f"one environment has a median tick of {self.ladder[0].median_ms:.3g} ms"
+
+    def columns(self, deadline_ms: float) -> Row:
+        return {
+            "max_envs_within_deadline": self.max_envs,
+            "is_lower_bound": self.limited_by != "deadline" or self.jitter(deadline_ms) is not None,
+            "deadline_p95_ms": self.best and self.best.p95_ms,
+            "deadline_ticks": self.best and len(self.best.samples_ms),
+            "limited_by": self.limited_by,
+            "why_no_more": self.why_no_more(deadline_ms),
+        }
+
 
 def _batch(probe: Probe) -> int:
     return probe.batch
@@ -68,8 +92,15 @@ def is_jitter(probe: Probe, deadline_ms: float) -> bool:
     return probe.median_ms < 0.7 * deadline_ms and probe.p95_ms > deadline_ms
 
 
-def largest_batch(ticks: Ticks, deadline_ms: float, max_batch: int) -> Search:
+def largest_batch(time_ticks: Ticks, deadline_ms: float, max_batch: int) -> Search:
     """Double the batch until even the quickest tick is late, then bisect on the p95."""
+
+    def ticks(batch: int, count: int) -> list[float] | None:
+        try:
+            return time_ticks(batch, count)
+        except Rejected:
+            return None
+
     search = Search(None, "max_batch", [], [])
     low, high, batch = 0, max_batch + 1, 1  # the answer is at least low, and under high
     while high > max_batch and not (search.ladder and search.ladder[-1].batch == max_batch):
@@ -94,7 +125,7 @@ def largest_batch(ticks: Ticks, deadline_ms: float, max_batch: int) -> Search:
 
 
 def overtakes(fast: Mapping[int, float], slow: Mapping[int, float]) -> int | None:
-    """The smallest batch from which `fast` wins at every batch that both were timed at."""
+    """Return the smallest batch from which `fast` wins at every batch that both were timed at."""
     answer = None
     for batch in sorted(fast.keys() & slow.keys(), reverse=True):
         if fast[batch] >= slow[batch]:

@@ -13,8 +13,8 @@ import numpy as np
 from workbench.backends.onnx import loading
 from workbench.backends.onnx.batch import check, convert, cost, graphs, prepare, rows
 from workbench.backends.onnx.batch.graphs import Runner
-from workbench.core import arrays, tolerances
-from workbench.core.check import check_close
+from workbench.core import arrays
+from workbench.core.check import Check
 from workbench.core.errors import WorkbenchError
 from workbench.core.host import files, hardware, progress
 from workbench.core.record import Row
@@ -110,29 +110,24 @@ class Workload:
         slots = [x for part in self.parts for x in part.inputs]
         return [_tile(x, slot.axis or 0, batch, start) for x, slot in zip(self.pool, slots, strict=True)]
 
-    def check(self, outputs: Any, batch: int, dtype: str) -> Row:
-        """Judge an engine's outputs for `mixed_inputs(batch)`."""
-        got, slots = [arrays.to_numpy(y) for y in arrays.tensors(outputs)], self.parts[0].outputs
-        if len(got) != len(slots):
-            return _wrong(f"{len(got)} outputs, where the graph has {len(slots)}")
-        tolerance = tolerances.of(dtype).output
-        share, _ = FLIPS.get(dtype, COARSE_FLIPS)
-        worst: Row = {}
-        for y, pool, slot in zip(got, self.expected, slots, strict=True):
-            want = _tile(pool, slot.axis or 0, batch)
-            if y.shape != want.shape:
-                return _wrong(f"{slot.name} has the shape {y.shape}, not {want.shape}")
-            if want.dtype.kind != "f":
-                if (flips := int((y != want).sum())) > share * want.size:
-                    return _wrong(f"{flips} of {want.size} values of {slot.name} differ")
-                continue
-            same = ~np.isfinite(want) & ((y == want) | (np.isnan(y) & np.isnan(want)))  # as masked logits are
-            limit = max(tolerance, tolerances.of("fp16").output) if want.dtype == np.float16 else tolerance
-            result = check_close(np.where(same, 0, y), np.where(same, 0, want), limit)
-            if not result:
-                return result.row() | _wrong(f"{slot.name}: {result.reason}")
-            worst = max(worst, result.row(), key=lambda row: row.get("rel_l2", -1))
-        return worst
+    def token_flips(self, outputs: Any, batch: int, dtype: str) -> Check:
+        """Count the tokens that flip. Only SONIC has any."""
+        return Check(True)
+
+    def to_compare(self, outputs: Any, batch: int, dtype: str) -> tuple[Row, Row, str]:
+        """Return the reference's outputs for `mixed_inputs(batch)`, an engine's, and the format to judge them in."""
+        slots = self.parts[0].outputs
+        found = _arrays(outputs)
+        if len(found) != len(slots):
+            raise WorkbenchError(f"it gives {len(found)} outputs, where the graph has {len(slots)}")
+        expected = [_tile(pool, slot.axis or 0, batch) for pool, slot in zip(self.expected, slots, strict=True)]
+        names = [f"output {slot.name}" for slot in slots]
+        has_fp16 = dtype == "float32" and any(y.dtype == np.float16 for y in expected)
+        return (
+            dict(zip(names, expected, strict=True)),
+            dict(zip(names, found, strict=True)),
+            "fp16" if has_fp16 else dtype,
+        )
 
 
 @dataclasses.dataclass
@@ -147,30 +142,36 @@ class Sonic(Workload):
         observation[:, 0] = min(TELEOP, self.modes - 1)
         return [observation, state]
 
-    def check(self, outputs: Any, batch: int, dtype: str) -> Row:
-        """Tokens are discrete, so they are counted; actions are judged on the engine's own tokens."""
-        got = [arrays.to_numpy(y) for y in arrays.tensors(outputs)]
+    def token_flips(self, outputs: Any, batch: int, dtype: str) -> Check:
+        """Count the tokens that flip. The limit has a margin of three deviations, as few rows are distinct."""
+        found = _arrays(outputs)
         tokens, actions = (_tile(y, 0, batch) for y in self.expected)
-        if (shapes := [y.shape for y in got]) != [tokens.shape, actions.shape]:
-            return _wrong(f"outputs of shapes {shapes}, not a token {tokens.shape} and an action {actions.shape}")
+        if (shapes := [y.shape for y in found]) != [tokens.shape, actions.shape]:
+            return Check(False, f"outputs of shapes {shapes}, not a token {tokens.shape} and an action {actions.shape}")
         share, levels = FLIPS.get(dtype, COARSE_FLIPS)
-        steps = np.nan_to_num(np.abs(got[0] - tokens) * LEVELS, nan=2 * LEVELS)
-        flips, allowed = int((steps > 0.5).sum()), share * min(batch, CHECK_ROWS) * tokens.shape[1]
-        row: Row = {"token_flip_share": flips / steps.size}
-        if steps.max() > levels + 0.5 or flips / steps.size > share * (1 + 3 / math.sqrt(allowed)):
-            return row | _wrong(
-                f"with mixed modes {flips / steps.size:.1%} of tokens flip, by up to {steps.max():.0f} levels"
-            )
+        steps = self._levels_off(found[0])
+        flipped = float((steps > 0.5).mean())
+        expected_flips = share * min(batch, CHECK_ROWS) * tokens.shape[1]
+        if steps.max() <= levels + 0.5 and flipped <= share * (1 + 3 / math.sqrt(expected_flips)):
+            return Check(True, flipped=flipped)
+        reason = f"with mixed modes {flipped:.1%} of tokens flip, by up to {steps.max():.0f} levels"
+        return Check(False, reason, flipped=flipped)
 
-        moved = np.flatnonzero((steps > 1e-3).any(axis=1))
+    def to_compare(self, outputs: Any, batch: int, dtype: str) -> tuple[Row, Row, str]:
+        """Judge the actions on the engine's own tokens. Of the rows whose tokens moved, a few are decoded again."""
+        tokens, found = _arrays(outputs)
+        expected = _tile(self.expected[1], 0, batch)
+        moved = np.flatnonzero((self._levels_off(tokens) > 1e-3).any(axis=1))
         redone = moved[np.unique(np.linspace(0, len(moved) - 1, min(len(moved), CHECK_ROWS)).astype(int))]
         for i in redone:
             state = self.pool[1][[i % CHECK_ROWS]]
-            state[:, : tokens.shape[1]] = got[0][i]
-            actions[i] = _one(self.decoder, self.parts[1], state)[0]
+            state[:, : tokens.shape[1]] = tokens[i]
+            expected[i] = _one(self.decoder, self.parts[1], state)[0]
         judged = np.union1d(np.setdiff1d(np.arange(batch), moved), redone)
-        result = check_close(got[1][judged], actions[judged], tolerances.of(dtype).output)
-        return row | result.row() | ({} if result else _wrong(f"action: {result.reason}"))
+        return {"output": expected[judged]}, {"output": found[judged]}, dtype
+
+    def _levels_off(self, tokens: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(np.abs(tokens - _tile(self.expected[0], 0, len(tokens))) * LEVELS, nan=2 * LEVELS)
 
 
 def load(run: Run[Params]) -> Workload:
@@ -233,7 +234,7 @@ def _sonic(run: Run[Params], encoder: Graph, decoder: Graph) -> Sonic:
     filled = np.concatenate([tokens, state[:, tokens.shape[1] :]], axis=1)
     actions = np.concatenate([_one(decode, decoder, row[None]) for row in filled])
     p = run.params
-    name = f"SONIC ({p.checkpoint.name})" if p.checkpoint else f"the SONIC v1.1 stand-in ({p.size} size)"
+    name = f"SONIC ({p.checkpoint.name})" if p.checkpoint else f"SONIC v1.1's stand-in ({p.size} size)"
     policy = Policy(name, True, (encoder.batched, decoder.batched))
     return Sonic(policy, [encoder, decoder], [observation, state], [tokens, actions], decode, modes)
 
@@ -246,5 +247,5 @@ def _tile(pool: np.ndarray, axis: int, batch: int, start: int = 0) -> np.ndarray
     return np.take(pool, (start + np.arange(batch)) % pool.shape[axis], axis)
 
 
-def _wrong(reason: str) -> Row:
-    return {"status": "wrong", "reason": reason}
+def _arrays(outputs: Any) -> list[np.ndarray]:
+    return [arrays.to_numpy(y) for y in arrays.tensors(outputs)]

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from workbench.analysis import other_inputs
+from workbench.analysis.search_result import PrecisionSearch
 from workbench.backends import dumps, frameworks, variants
 from workbench.backends.adapter import Reference
 from workbench.backends.sessions import ON_CPU, Sessions
@@ -55,16 +57,6 @@ class Job:
         if isinstance(spec, Live):
             return frameworks.title(spec.value)
         return "The example model" if spec == EXAMPLE else Path(spec).name
-
-    @property
-    def tiled(self) -> bool:
-        """Tenstorrent holds weights in whole tiles."""
-        return self.target is not None and self.target.kind == "tt"
-
-    @property
-    def tolerance(self) -> Any:
-        """None leaves it to the format."""
-        return self.run.params.tolerance or (self.policy.tolerance if self.policy else None)
 
     def case(self, point: Point | None = None) -> Case:
         """Call the factories, by default at the first point of the sweep."""
@@ -118,6 +110,20 @@ class Job:
         own, other = (self._adapted(*self._model(self.run.params.points[0], seed)).weight_values() for seed in (0, 1))
         changed = sum(x.size for name, x in own.items() if not other_inputs.same(x, other.get(name)))
         return 2 * changed > sum(x.size for x in own.values())
+
+    def deploy(self, model: Any, found: PrecisionSearch) -> PrecisionSearch | None:
+        """Write the ONNX file, and try it and the quantised module for real. A dry run only writes the file."""
+        p = self.run.params
+        assert p.export
+        with warnings.catch_warnings(action="ignore"):  # the run records them
+            made = [found.export_onnx(p.export)]
+            if frameworks.has_module(model) and not p.dry_run:
+                made.append(found.apply())
+        if not p.dry_run:
+            return found.verify(*made, session=self.session, warmup=p.warmup, reps=p.reps, budget_s=p.budget_s)
+        for text in found.shortfalls:
+            self.run.warn(text)
+        return None
 
     def save_taps(self, case: Case, path: Path) -> None:
         dumps.save(path, self._adapted(case.model, case.inputs).tapped[0])

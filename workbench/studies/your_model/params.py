@@ -167,6 +167,10 @@ class Params(parameters.Params):
         return self.error_budget is not None or self.max_drop is not None
 
     @property
+    def named_points(self) -> dict[str, Point]:
+        return {" ".join(f"{name}={value}" for name, value in point.items()): point for point in self.points}
+
+    @property
     def points(self) -> list[Point]:
         """Every combination of the swept values; with no sweep, one that is empty."""
         sweep = self.sweep or {}

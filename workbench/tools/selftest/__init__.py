@@ -1,4 +1,4 @@
-"""Every path of the device in hand, at a small size: `workbench selftest`."""
+"""The notebooks at a tiny size, the ceilings and the clock: `workbench selftest`."""
 
 from workbench.tools.selftest.command import main
 

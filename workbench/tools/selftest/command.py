@@ -1,4 +1,4 @@
-"""Run every path of a device at a small size, each in its own process, and compare its values with the CPU's."""
+"""Check a device's ceilings and clock, and run each notebook on it at a tiny size, in a process of its own."""
 
 import argparse
 import contextlib
@@ -14,9 +14,9 @@ from workbench.core.errors import WorkbenchError, nearest, one_line
 from workbench.core.host import hardware, settings
 from workbench.core.record import FAILING, Row
 from workbench.runner import parameters
-from workbench.runner.old_sweep import run_sweep
 from workbench.runner.remote import suite
 from workbench.runner.run import Run, start_run
+from workbench.runner.sweep import sweep
 from workbench.studies.pi05_views.params import FROM_ENVIRONMENT
 from workbench.tools import doctor
 from workbench.tools.selftest import parts
@@ -33,7 +33,7 @@ class Params(parameters.Params):
 def main(words: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("workbench selftest", description=__doc__, argument_default=argparse.SUPPRESS)
     parser.add_argument("--device", help="auto (the default), cpu, cuda, cuda:1, tt, tt:1 or tt-mock")
-    parser.add_argument("--only", help="the parts to run, such as torch,ceilings; denoise is every denoise-... part")
+    parser.add_argument("--only", help="the parts to run, such as clock,ceilings; notebook is every notebook-... part")
     parser.add_argument("--timeout-s", help="the limit for one part, in seconds; by default 300")
     parser.add_argument("--out", help="where the folder goes; by default outputs/")
     values = vars(parser.parse_args(words))
@@ -76,11 +76,10 @@ def _run_parts(run: Run[Params], chosen: dict[str, parts.Part]) -> None:
     folder = run.folder
     with tempfile.TemporaryDirectory() as cache:
 
-        def measure(cell: Row) -> Row:
-            return parts.run_in_worker(chosen[cell["part"]], device, folder, cache)
+        def run_part(part: str) -> Row:
+            return parts.run_in_worker(chosen[part], device, folder, cache)
 
-        cells = [{"part": name} for name in chosen]
-        run_sweep(run, cells, lambda: measure, timeout_s=run.params.timeout_s, fresh=True, label="parts")
+        sweep(run_part, part=chosen, run=run, strict=True, worker="fresh", timeout_s=run.params.timeout_s)
 
 
 def _table(rows: Sequence[Row], chosen: dict[str, parts.Part]) -> str:

@@ -7,15 +7,17 @@ import importlib.util
 import os
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from workbench.core import record
 from workbench.core.check import Check
-from workbench.core.errors import Skipped, one_line, status_of
+from workbench.core.errors import Skipped, WorkbenchError, one_line, status_of
+from workbench.core.host import files
 from workbench.core.host.hardware import KINDS, Device
 from workbench.core.record import Row
-from workbench.tools.selftest import basics, calls, models
+from workbench.tools.selftest import timers
 
 CUDA = ("cuda",)
 TORCH = ("cuda", "cpu")
@@ -29,48 +31,46 @@ class Part:
     needs: tuple[str, ...] = ("torch",)  # modules
 
 
-def _denoise(name: str, kinds: tuple[str, ...] = TORCH, **params: Any) -> Part:
-    return Part(f"denoise-{name}", functools.partial(models.denoise_values, **params), kinds)
+def _run_notebook(device: Device, runs: Path, study: str, params: Mapping[str, object]) -> Check | None:
+    """Run a study as a user does, with its own checks. A path that fell back to another has not been tested."""
+    from workbench.runner.jupyter import engine
+
+    before = set(runs.glob("*/*"))
+    engine.run_notebook(
+        files.shipped("notebooks") / f"{study}.ipynb", {**params, "device": device.spec, "out": str(runs)}
+    )
+    (folder,) = set(runs.glob("*/*")) - before
+    run = record.load(folder)
+    for kind, text in zip(run["warning_kinds"], run["warnings"], strict=True):
+        if kind == "fallback" and study != "sonic_scaling":  # onnxruntime keeps some of its nodes on the CPU
+            raise WorkbenchError(text)
+    if device.mode == "mock":
+        return None
+    errors = [row["rel_l2"] for row in run["rows"] if row["status"] == "ok" and row.get("rel_l2") is not None]
+    if not errors:
+        raise WorkbenchError(f"none of its {len(run['rows'])} rows was compared with a reference")
+    return Check(True, rel_l2=max(errors))
 
 
-def _pi05(frontend: str, kernels: str = "plain", kinds: tuple[str, ...] = TORCH) -> Part:
-    words = ["pi05", *frontend.split("_"), kernels]
-    run = functools.partial(models.pi05_values, frontend=frontend, kernels=kernels)
-    return Part("-".join(words).removesuffix("-plain"), run, kinds, ("torch", words[1]))
+def _notebook(name: str, kinds: tuple[str, ...] = KINDS, needs: tuple[str, ...] = (), **params: object) -> Part:
+    run = functools.partial(_run_notebook, study=name.partition("-")[0], params=params)
+    return Part(f"notebook-{name}", run, kinds, ("torch", *needs))
 
 
-def _notebook(
-    study: str, kinds: tuple[str, ...] = KINDS, needs: tuple[str, ...] = ("torch",), **params: object
-) -> Part:
-    run = functools.partial(models.notebook, study=study, params=params)
-    return Part(f"notebook-{study}", run, kinds, needs)
-
-
+PI05: dict[str, Any] = {"size": "tiny", "views": "2", "ablate": False}
 # From the simplest to the whole, so that the first failure is nearest to the cause.
 PARTS = [
-    Part("torch", basics.torch_formats, TORCH),
-    Part("jax", basics.jax_layer, TORCH, ("jax",)),
-    Part("onnxruntime", basics.onnx_layer, TORCH, ("onnx", "onnxruntime")),
-    Part("ttnn", basics.ttnn_formats, ("tt",), ("ttnn",)),
-    Part("ceilings", basics.ceilings),
-    Part("graphs", basics.graphs, CUDA),
-    Part("clock", basics.clock, CUDA),
-    Part("calls", calls.five_calls),
-    _denoise("plain", KINDS, policy="mixed_dit"),
-    _denoise("fp8", CUDA, policy="fp8"),
-    _denoise("compiled", policy="bf16", kernels="compiled", version="n16"),
-    _pi05("torch_bf16"),
-    _pi05("torch_fp8"),
-    _pi05("torch_fp4"),
-    _pi05("jax_bf16"),
-    _pi05("jax_fp8", kinds=CUDA),
-    _pi05("torch_bf16", "compiled", CUDA),
-    _notebook("denoise", size="tiny"),
-    _notebook("conv_slices", size="tiny", only="dl5,z0"),
-    _notebook("pi05_views", TORCH, size="tiny", views="2", frontends="torch_bf16", ablate=False),
-    _notebook("sonic_scaling", TORCH, ("torch", "onnx", "onnxruntime"), size="tiny", batch="16,64", max_batch=256),
-    _notebook("ptv3_taps", size="tiny", det=True, rank=False),
+    Part("ceilings", timers.ceilings),
+    Part("clock", timers.clock, CUDA),
     _notebook("your_model", TORCH),
+    _notebook("denoise", size="tiny"),
+    _notebook("denoise-ladder", TORCH, size="tiny", version="n17", policy="fp8", ladder=True),
+    _notebook("conv_slices", size="tiny", only="dl5,z0"),
+    _notebook("ptv3_taps", size="tiny", det=True, rank=False),
+    _notebook("sonic_scaling", TORCH, ("onnx", "onnxruntime"), size="tiny", batch="16,64", max_batch=256),
+    _notebook("pi05_views-torch", TORCH, frontends="torch_bf16,torch_fp8,torch_fp4", **PI05),
+    _notebook("pi05_views-compiled", CUDA, frontends="torch_bf16", kernels="compiled", **PI05),
+    _notebook("pi05_views-jax", TORCH, ("jax",), frontends="jax_bf16,jax_fp8", **PI05),
 ]
 
 
@@ -79,7 +79,7 @@ def of(device: Device) -> dict[str, Part]:
 
 
 def run_in_worker(part: Part, device: Device, folder: Path, cache: str) -> Row:
-    """The part's row. All that it prints goes to its log, as does the traceback of an error or a crash."""
+    """Return the part's row. All that it prints goes to its log, as does the traceback of an error or a crash."""
     # The self-test holds the lock for all that a part starts. Its own cache makes the probes run.
     os.environ |= {"WORKBENCH_LOCK": "external", "WORKBENCH_CACHE": cache}
     log = folder / "logs" / f"{part.name}.log"

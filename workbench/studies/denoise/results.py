@@ -1,20 +1,23 @@
-"""bench_denoise_<version>_<time>.json, schema gr00t-tt-perf/1, for scripts that read the original benchmark's."""
+"""What a run stores of its plan: the summary, and a gr00t-tt-perf/1 file for the original benchmark's scripts."""
 
 import collections
 import datetime
 import importlib.util
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from workbench.core import record
 from workbench.core.host import files
+from workbench.core.record import Row
 from workbench.core.timing import Timing
 from workbench.core.work import Work
 from workbench.runner import terminal
 from workbench.runner.run import Run
 from workbench.studies.denoise.job import Job
 from workbench.studies.denoise.params import Params
+from workbench.studies.denoise.planning import Planned
 from workbench.studies.denoise.port import STEP
 from workbench.studies.denoise.tables import Resolved
 
@@ -22,10 +25,12 @@ MIB = 1 << 20
 REFERENCE_GBS = (512, 400)  # a p150's data sheet, and what a matmul reaches on it
 
 
-def write(run: Run[Params], job: Job, planned: Work, resolved: Resolved | None, stages: list[str]) -> None:
-    """Into the run folder, and into an explicit `out` as well. A headless run prints its bytes and shapes too."""
+def write_results(run: Run[Params], planned: Planned, stages: Iterable[str] = ()) -> None:
+    """Write into the run's folder, and into an explicit `out` too. A headless run prints its bytes and shapes."""
     run.require_open()
-    result = payload(run, job, planned, resolved, stages)
+    job = planned.job
+    run.summary |= _on_target(job, planned.work)
+    result = payload(run, job, planned.work, planned.tables(strict=False), list(stages))
     terminal.show(*lines(result["meta"]))
     text = json.dumps(record.plain(result), indent=1, allow_nan=False)
     folders = [run.folder, *filter(None, [run.params.out])]
@@ -34,6 +39,19 @@ def write(run: Run[Params], job: Job, planned: Work, resolved: Resolved | None, 
         now += datetime.timedelta(seconds=1)  # never over an earlier run's
     for folder in folders:
         files.write_atomic(folder / name, text + "\n")
+
+
+def _on_target(job: Job, work: Work) -> Row:
+    floor = work.floor(job.target.ceilings())
+    return {
+        "version": job.config.version,
+        "target": job.params.target,
+        "target_bytes": work.total_bytes,
+        "target_bytes_by_dtype": work.bytes_by(lambda _, name: work.plan[name].dtype),
+        "target_bytes_by_category": work.bytes_by(lambda _, name: work.plan[name].category),
+        "target_floor_ms": floor.ms,
+        "target_unfused_ms": floor.unfused_ms,
+    } | {f"floor_ms_{gbs}": work.total_bytes / gbs / 1e6 for gbs in REFERENCE_GBS}
 
 
 def lines(meta: dict[str, Any]) -> list[str]:
@@ -163,7 +181,7 @@ def _matmuls(resolved: Resolved) -> list[dict[str, Any]]:
             "act": cost.act,
             "kind": "mcast_1d",
             "cores": row.cores,
-            "config": f"pcN={row.per_core_n} ibw={row.in0_block_w} sub={row.out_subblock[0]}x{row.out_subblock[1]}",
+            "config": row.config,
             "table_us": row.us,
             "probe": row.us is None,
             "bytes": cost.weights[name],
