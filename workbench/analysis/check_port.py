@@ -162,7 +162,7 @@ class PortCheck(Result):
         format_ = wording.format_of(self.labels)
         text = f"All {wording.plural(len(compared), 'layer')} are within {format_}'s rounding error"
         if tolerated := sum("tolerated" in row for row in compared):
-            text = f"Of {wording.plural(len(compared), 'layer')}, {tolerated:,} exceed {format_}'s rounding error"
+            text = f"Of {wording.plural(len(compared), 'layer')}, {tolerated:,} exceed{'s' * (tolerated == 1)} {format_}'s rounding error"
         folded = sum("moved_to" in row for row in self.layer_rows)
         if folded:
             text += f"; the port folds {folded:,} more into later ones"
@@ -225,7 +225,7 @@ def _blame(bad: Row, dtype: str) -> str:
     elif module != tap:
         text = f"the first bad tap is {tap}, which {named} computes"
     if bad.get("port") and bad["port"] != bad["tap"]:
-        start = f"after {bad['port_from']} and up to" if bad.get("port_from") not in (None, bad["port"]) else "at"
+        start = {None: "up to", bad["port"]: "at"}.get(bad.get("port_from"), f"after {bad.get('port_from')} and up to")
         text += f"; in the port, {start} {bad['port']}"
     return text if bad.get("judged_in") in (None, dtype) else f"{text}, judged in {bad['judged_in']}"
 

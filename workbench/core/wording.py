@@ -80,7 +80,7 @@ def weights(record: Mapping[str, Any]) -> str:
 
 
 def share(error: float) -> str:
-    return f"{error:.2%}" if error >= 1e-4 else f"{error:.1e}"
+    return f"{error:.2%}" if error >= 1e-4 or not error else f"{error:.1e}"
 
 
 def format_of(row: Mapping[str, Any]) -> str:

@@ -90,6 +90,13 @@ class Plot(Figure):
         self.savefig(png, format="png", dpi=180)
         return png.getvalue()
 
+    def _ipython_display_(self) -> None:
+        """Once pandas has imported pyplot, IPython would draw any Figure in its own way, without the style."""
+        from IPython.display import display
+
+        png, size = self._repr_png_()
+        display({"image/png": png, "text/plain": repr(self)}, raw=True, metadata={"image/png": size})
+
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         return self.png(), {"width": int(self.get_figwidth() * 96)}
 

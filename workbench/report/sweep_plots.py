@@ -21,7 +21,7 @@ def overview(sweep: Sweep) -> plots.Plot | None:
     others = [name for name in sweep.axes if name != axis]
     lines = {name: group for name, group in sweep.grouped(others).items() if any(map(_has_a_time, group))}
     has_lines = axis is not None and 0 < len(lines) <= MOST_LINES
-    has_errors = len(lines) <= MOST_LINES and any(row in checked for row in timed)
+    has_errors = 1 < len(lines) <= MOST_LINES and any(row in checked for row in timed)
     if not has_lines and not has_errors:
         return plots.time_against_floor(sweep.table()) if lines else _errors(checked, sweep.axes)
 

@@ -1,4 +1,4 @@
-"""What notebooks/conv_slices.ipynb and users' builders need. docs/conv_slices.md describes each name."""
+"""What notebooks/conv_slices.ipynb and users' builders need. docs/studies.md describes each name."""
 
 from collections.abc import Mapping
 from typing import Any

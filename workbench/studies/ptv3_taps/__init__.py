@@ -1,4 +1,4 @@
-"""What notebooks/ptv3_taps.ipynb and users' ports need. docs/ptv3_taps.md describes each name."""
+"""What notebooks/ptv3_taps.ipynb and users' ports need. docs/studies.md describes each name."""
 
 from workbench.models.ptv3.boxes import outlines
 from workbench.models.ptv3.port import Builtin, Port, Setup

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.core import formats
+from workbench.core import formats, tolerances
 from workbench.core.check import Check, check_close
 from workbench.core.record import Row
 from workbench.models.ptv3.network import CENTRE, HEAT, TOP_K
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from workbench.analysis.check_port import PortCheck
 
 FROM_THE_CHECK = ("status", "reason", "local_rel_l2", "sound_rel_l2", "limit")
+# Here each tap is stated by name, so one that holds something else is a fault, if only of the dump.
+NOT_THAT_TAP = "it is far from the reference's, though what follows does not inherit that: check how it is read out"
 
 
 def to_compare(port: Taps) -> tuple[Any, dict[str, np.ndarray], dict[str, Any]]:
@@ -69,9 +71,9 @@ def tap_rows(port: Taps, checked: "PortCheck | None") -> list[Row]:
         elif tap in port.chained and checked is None:
             row["reason"] = "the mock computes no values"
         elif tap in port.chained:
-            chained = layers[tap] if tap == TOP_K else check_close(port.chained[tap], wanted, np.inf).row()
-            row |= {name: chained.get(name) for name in Check(False).row()}
-            row |= {name: layers[tap].get(name) for name in FROM_THE_CHECK}
+            row |= _chained(port, tap).row() | {name: layers[tap].get(name) for name in FROM_THE_CHECK}
+            if row["status"] == "skipped" and not _chained(port, tap) and "not finite" not in row["reason"]:
+                row |= {"status": "wrong", "reason": NOT_THAT_TAP}
         rows[tap] = row
 
     if checked is not None and not checked and {row["status"] for row in rows.values()} <= {"ok", "skipped"}:
@@ -82,6 +84,14 @@ def tap_rows(port: Taps, checked: "PortCheck | None") -> list[Row]:
     extra = [tap for tap in port.chained if tap not in rows]
     unknown = [{"tap": tap, "status": "skipped", "reason": "the reference has no such tap"} for tap in extra]
     return [row | {"numerics": port.numerics} for row in (*rows.values(), *unknown)]
+
+
+def _chained(port: Taps, tap: str) -> Check:
+    found, wanted = port.chained[tap], port.expected[tap]
+    if tap == TOP_K:
+        heat = port.reference.taps[HEAT]
+        found, wanted = _scores(found, port.usable.get(HEAT, heat)), _scores(port.reference.taps[TOP_K], heat)
+    return check_close(found, wanted, tolerances.LARGE)
 
 
 def hint(port: Taps, rows: list[Row]) -> str:
