@@ -213,7 +213,7 @@ def test_a_rows_cost_gives_the_work_of_a_batch():
     assert (work.flops_by_dtype, work.total_bytes, work.input_bytes) == ({"fp16": 20 * 64}, 2 * 2 * 36, 20 * 32)
 
 
-@pytest.mark.parametrize("code", examples("counting"))
+@pytest.mark.parametrize("code", examples("measuring")[1:])
 def test_the_manuals_examples_run(code, capsys):
     exec(code, {})
     assert re.search("flops|x_floor|activation_bytes", capsys.readouterr().out)

@@ -193,7 +193,7 @@ def test_gelu_is_the_tanh_form_on_the_simulator():
 @pytest.mark.parametrize("device", ["tt-mock", pytest.param("tt", marks=simulator, id="simulator")])
 @pytest.mark.slow
 def test_the_documented_port_with_its_own_traces(tmp_path, device):
-    (tmp_path / "own.py").write_text(examples("tenstorrent")[0])
+    (tmp_path / "own.py").write_text(examples("devices")[0])
     result = papermill("denoise", tmp_path, device=device, size="tiny", port=f"{tmp_path / 'own.py'}:OwnTraces")
     assert "OwnTraces" in result.ok["implementation"]
     assert result.record["warning_kinds"] == ["plan_unchecked", "unverified"]

@@ -1,4 +1,4 @@
-"""Each example of docs/your_model.md runs as written, and gives what the page says."""
+"""Each example of your_model in docs/running.md runs as written, and gives what the page says."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from workbench.runner import imports
 from workbench.tools.run import parse_flags
 
 pytestmark = pytest.mark.slow
-PAGE = (ROOT / "docs/your_model.md").read_text()
+PAGE = (ROOT / "docs/running.md").read_text().partition("\n## Your own model\n")[2].partition("\n## ")[0]
 INTRODUCTION, *SECTIONS = PAGE.split("\n### ")
 SECTIONS = {text.partition("\n")[0]: text for text in SECTIONS}
 FLOPS = 2 * 8 * (64 * 256 + 256 * 32)
@@ -77,8 +77,8 @@ def test_an_onnx_export(example):
 
 
 def test_a_jax_version(example):
-    (record,) = example("A JAX or ttnn version")
-    assert compared(record) == ["0", "1", "2", "(whole model)"]
+    (record,) = example("A JAX version")
+    assert compared(record) == ["0", "1", "2", "3", "(whole model)"]
     assert (record["summary"]["flops"], record["summary"]["dtype"]) == (FLOPS, "float32")
     assert list(record["outputs"]) == ["port in float32"]
 
