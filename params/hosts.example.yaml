@@ -1,4 +1,4 @@
-# Copy this to hosts.yaml, which git ignores. Every field is optional; docs/hosts.md explains them.
+# Copy this to hosts.yaml, which git ignores. Every field is optional; docs/running.md explains them.
 blackhole:
   ssh: bench@blackhole.example.com
   python: ~/device-workbench/.venv/bin/python

@@ -1,5 +1,5 @@
 # Program configs of the denoise on 110 cores, by rule of thumb. No card has timed them, so each `us` is null.
-# docs/tenstorrent.md explains the fields, and how tune=true fills them in.
+# docs/devices.md explains the fields, and how tune=true fills them in.
 matmuls:
   - {m: 64, k: 1536, n: 2048, dtype: bf16, per_core_n: 1, in0_block_w: 8, out_subblock: [2, 1], us: null}
   - {m: 64, k: 1536, n: 2048, dtype: bfp8_b, per_core_n: 1, in0_block_w: 8, out_subblock: [2, 1], us: null}

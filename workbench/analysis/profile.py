@@ -332,7 +332,7 @@ def read_profile(
     path: a .json or a .csv file, gzipped or not; the folder of JAX's profiler; or a file of `Profile.save`.
     target: the card of params/devices/ that was profiled. By default it is the one that the file names.
     step: the pass to show: its number from 1, an annotation's or a signpost's name, or "all". By default a warm one.
-    signposts, trace, replay: which part of a Tenstorrent profile to show, as docs/tt_profile.md says.
+    signposts, trace, replay: which part of a Tenstorrent profile to show, as docs/profiling.md says.
     work: as for `wb.profile`. Of a Tenstorrent profile, the last part that has its matmuls is shown.
     name: what to call the model. By default it is the file's name.
     """

@@ -1,4 +1,4 @@
-"""Capturing a CUDA graph, and timing it on the GPU's own clock with no profiler. docs/gpu.md has the method."""
+"""Capturing a CUDA graph, and timing it on the GPU's own clock with no profiler. docs/devices.md has the method."""
 
 import collections
 import contextlib

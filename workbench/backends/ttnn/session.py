@@ -1,4 +1,4 @@
-"""ttnn on a Tenstorrent card, its mock or its simulator. docs/tenstorrent.md says how each trace rule is kept."""
+"""ttnn on a Tenstorrent card, its mock or its simulator. docs/devices.md says how each trace rule is kept."""
 
 import contextlib
 import dataclasses

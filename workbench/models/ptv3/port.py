@@ -1,4 +1,4 @@
-"""The seam between the PTv3 study and a port, and the built-in port. docs/ptv3_taps.md describes both."""
+"""The seam between the PTv3 study and a port, and the built-in port. docs/studies.md describes both."""
 
 import contextlib
 import dataclasses
