@@ -23,7 +23,6 @@ from workbench.core.ops import Norm
 from workbench.core.policy import policy_files, read_policy
 from workbench.models.gr00t import network
 from workbench.studies import denoise
-from workbench.studies.denoise import steps
 from workbench.studies.denoise.builtin import BuiltinPort
 
 TURNS = 9
@@ -134,14 +133,14 @@ def main() -> None:
         job = dataclasses.replace(job, policy=job.policy.all_in(args.dtype))
     port = BuiltinPort(job)
     run.work["dtype"] = port.activations  # or a run in float32 would count as a regression
-    expected = denoise.float32_actions(job)[-1]
+    expected = denoise.emulate(job, None)[-1]
 
     exact = BuiltinPort(dataclasses.replace(job, policy=job.policy.all_in("float32")))
     float32 = TorchOps(job.weights)
     pass_s = statistics.median(seconds(lambda: exact.run_eagerly(float32)) for _ in range(3))
     passes = {}
     for name in policy_files():
-        passes[name] = seconds(lambda name=name: steps.emulated_actions(job, read_policy(name))) / pass_s
+        passes[name] = seconds(lambda name=name: denoise.emulate(job, read_policy(name))) / pass_s
 
     ways = {
         "tuned": (port, on_torch(port, port.make_ops(session))[0]),
@@ -157,7 +156,7 @@ def main() -> None:
     for way, trace in traces.items():
         check = wb.check_close(network.actions(job.config, arrays.to_numpy(trace.outputs)), expected)
         timed = wb.Timing(samples[way], device=session.device)
-        rows[way] = run.add_measurement(timed, denoise.count(ways[way][0]), check, way=way)
+        rows[way] = run.add_measurement(timed, ways[way][0].stage_work(), check, way=way)
 
     faster = {way: statistics.median(np.divide(samples[way], samples["tuned"])) for way in ways}
     finding = (

@@ -11,7 +11,6 @@ from typing import Any
 
 import workbench as wb
 from workbench.studies import pi05_views
-from workbench.studies.pi05_views import baselines, findings, steps
 
 ANYWHERE = [("torch_bf16", "plain"), ("torch_bf16", "compiled"), ("jax_bf16", "plain")]
 ON_CUDA = [("torch_fp8", "compiled"), ("torch_fp8", "plain"), ("jax_fp8", "plain")]
@@ -42,29 +41,23 @@ def main() -> None:
     run = wb.start_run("pi05_peers", Params, values)
     # A worker cannot import this file's class.
     job = dataclasses.replace(pi05_views.prepare(run), params=pi05_views.Params.parse(values))
-    baseline = baselines.compute(job)
+    baseline = pi05_views.float32_answers(job)
 
-    def cell_row(cell: dict[str, Any]) -> dict[str, Any]:
-        own = dataclasses.replace(job, params=job.params.model_copy(update={"kernels": cell["kernels"]}))
-        request = own.request(cell["frontend"], cell["num_views"])
-        cases = baseline.cases[request.num_views]
-        port = steps.load_port(own, request)
-        steps.calibrate(own, port, request)
-        answers = steps.infer(own, port, cases)
-        check = steps.check(own, port, answers, cases)
-        whole = steps.timed_traces(own, port, cases[0], check).get("whole")
-        timing = whole and wb.time_replays(whole, own.params.warmup, own.params.reps, budget_s=30)
-        fields = {"p50_ms": timing and timing.median_ms, "worst_cos": steps.accuracy(answers.paths, cases)["worst_cos"]}
-        ceilings = steps.ceilings(own, baseline, request, port)
-        work = steps.count(own, request) if ceilings else None
-        return wb.make_row(timing, work, check, ceilings=ceilings, numerics=steps.numerics(port), **fields)
+    def check_and_measure(frontend: str, kernels: str, num_views: int) -> tuple[Any, ...]:
+        trial = pi05_views.Trial(job, baseline, frontend, num_views, kernels=kernels)
+        checked = wb.check_port(*trial.to_compare(), dtype=trial.dtype, slack=trial.slack)
+        if not (checked and trial.has_a_clock):
+            return checked, trial.accuracy(), trial.columns({})
+        floor = {"work": trial.work, "ceilings": trial.ceilings} if trial.ceilings else {}
+        measured = wb.measure(trial.whole(), check=checked, reps=job.params.reps, budget_s=30, **floor)
+        return measured, trial.accuracy(), trial.columns({"whole": measured.timing})
 
     ways = ON_CUDA + ANYWHERE if job.device.kind == "cuda" else ANYWHERE
     cells = [{"frontend": name, "kernels": kernels, "num_views": values["views"]} for name, kernels in ways]
-    rows = wb.run_sweep(run, cells, lambda: cell_row, timeout_s=job.timeout_s, fresh=True, label="cells")
+    rows = wb.sweep(check_and_measure, cells, run=run, strict=True, worker="fresh", timeout_s=job.timeout_s).rows()
     print(run.table("frontend", "kernels", "p50_ms", "x_floor", "worst_cos", "status", "reason").to_string(index=False))
     said, found = ratios(rows)
-    opening = f"The built-in model ran on {job.device.name} as {findings.model_name(job)}; views={values['views']}."
+    opening = f"The built-in model ran on {job.device.name} as {job.title}; views={values['views']}."
     print(run.finish(" ".join([opening, *said]), **found))
 
 

@@ -54,8 +54,8 @@ def main() -> None:
     run.claim(("cuda", "cpu"))
     session = run.open_session("torch")
     job = denoise.prepare(run).on(session)
-    port = denoise.load_port(job)
-    trace = port.stages(session)["denoise"]
+    bench = denoise.Bench(job, session)
+    trace = bench.trace
     replay = by_hand(trace)
     ours = []
     bare = []
@@ -69,7 +69,7 @@ def main() -> None:
             replay()
             bare.append((time.perf_counter() - start) * 1e3)
     for way, samples in (("trace", ours), ("by hand", bare)):
-        run.add_measurement(wb.Timing(samples, device=session.device), denoise.count(port), check, way=way)
+        run.add_measurement(wb.Timing(samples, device=session.device), bench.work, check, way=way)
     ratio = statistics.median(ours) / statistics.median(bare)
     finding = (
         f"On {session.device.name}, the trace of {job.title} takes {statistics.median(ours):.4g} ms, which is "

@@ -1,5 +1,6 @@
 """Running notebooks as users do."""
 
+import ast
 import contextlib
 import dataclasses
 import importlib.util
@@ -84,8 +85,17 @@ def papermill(notebook, out, env=None, **params):
     return call(["papermill", path, *flags], out, env)
 
 
-def run_cells(notebook, out, **params):
-    """Run a notebook's cells in this process, as a kernel would but for the drawing. It saves seconds of starting."""
+def _run_cell(source, namespace):
+    """Return the value of its last line, which a kernel would show."""
+    *body, last = ast.parse(source).body
+    if not isinstance(last, ast.Expr):
+        return exec(source, namespace)
+    exec(compile(ast.Module(body, []), "<cell>", "exec"), namespace)
+    return eval(compile(ast.Expression(last.value), "<cell>", "eval"), namespace)
+
+
+def run_cells(notebook, out, show=lambda _: None, **params):
+    """Run a notebook's cells in this process, which saves seconds of starting. `show` gets all that they display."""
     path = notebook if isinstance(notebook, Path) else ROOT / f"notebooks/{notebook}.ipynb"
     content = json.loads(path.read_text())
     declared = parameters.declared(content)
@@ -93,10 +103,14 @@ def run_cells(notebook, out, **params):
     namespace = declared | {name: parameters.like_default(value, declared.get(name)) for name, value in given.items()}
     error = ""
     try:
-        with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()) as shown:
+        with (
+            contextlib.suppress(SystemExit),
+            contextlib.redirect_stdout(io.StringIO()) as shown,
+            mock.patch("IPython.display.display", lambda *things, **_: list(map(show, things))),
+        ):
             for cell in content["cells"]:
                 if cell["cell_type"] == "code" and "parameters" not in cell["metadata"].get("tags", ()):
-                    exec("".join(cell["source"]), namespace)
+                    show(_run_cell("".join(cell["source"]), namespace))
     except WorkbenchError as failure:
         if "run" not in namespace or not namespace["run"].record.get("finished"):
             raise
@@ -152,9 +166,10 @@ def needs_ttnn():
 simulator = pytest.mark.skipif(not os.environ.get("TT_METAL_SIMULATOR"), reason="needs Tenstorrent's simulator")
 
 
-def examples(page):
-    """The Python blocks of a page under docs/."""
-    return [block.split("```")[0] for block in (ROOT / f"docs/{page}.md").read_text().split("```python\n")[1:]]
+def examples(page, heading=""):
+    """The Python blocks of a page under docs/, from a heading on."""
+    text = (ROOT / f"docs/{page}.md").read_text()
+    return [block.split("```")[0] for block in text[text.index(heading) :].split("```python\n")[1:]]
 
 
 def until(condition):

@@ -96,7 +96,7 @@ class Faulty(Builder):
 
 @pytest.mark.slow
 def test_a_port_whose_baseline_crashes_and_whose_result_is_wrong(tmp_path):
-    (tmp_path / "convs.py").write_text(examples("conv_slices")[0] + FAULTY)
+    (tmp_path / "convs.py").write_text(examples("studies", "## Conv slices")[0] + FAULTY)
     result = papermill(
         "conv_slices", tmp_path, device="cpu", size="tiny", only="z0,pr3", port=f"{tmp_path}/convs.py:Faulty"
     )

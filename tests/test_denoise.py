@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from gr00t_files import write_checkpoint
-from support import ROOT, call, chromium, examples, papermill
+from support import ROOT, call, chromium, examples, papermill, run_cells
 
 
 @pytest.fixture
@@ -94,11 +94,10 @@ def test_a_dry_run_from_a_wheel_needs_no_framework_and_no_plug_in(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_documented_port(tmp_path):
-    (tmp_path / "my_port.py").write_text(examples("denoise")[0])
-    result = papermill(
-        "denoise", tmp_path, {"PYTHONPATH": str(tmp_path)}, device="cpu", size="tiny", port="my_port:Port"
-    )
+def test_the_documented_port(tmp_path, monkeypatch):
+    (tmp_path / "my_port.py").write_text(examples("studies")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    result = run_cells("denoise", tmp_path, device="cpu", size="tiny", port="my_port:Port")
     (row,) = result.record["rows"]
     assert (result.code, result.record["implementation"]) == (0, "my_port:Port")
     assert row["total_bytes"] == 4 * 2 * 96 * 128 * 4  # steps, matrices, their size, bytes a value
@@ -114,20 +113,18 @@ def test_a_port_with_wrong_actions_fails_the_run(tmp_path):
         "    def actions(self): return 1.5 * super().actions()[-1]\n"
     )
     port = f"{tmp_path}/bad.py:Port"
-    result = papermill("denoise", tmp_path, device="cpu", size="tiny", port=port, trace_layout="single", reps=3)
+    result = run_cells("denoise", tmp_path, device="cpu", size="tiny", port=port, trace_layout="single", reps=3)
     assert "status wrong: relative L2 error 0.5" in result.error
     assert result.record["status"] == "failed"
-    assert "<img" in result.report
 
 
 @pytest.mark.slow
 def test_the_ladder_and_the_profile_on_a_cpu(tmp_path):
-    result = papermill("denoise", tmp_path, device="cpu", size="tiny", ladder=True, reps=3, warmup=1)
+    result = run_cells("denoise", tmp_path, device="cpu", size="tiny", ladder=True, reps=3, warmup=1)
     rungs = {row["rung"]: row for row in result.record["rows"] if "rung" in row}
-    assert [row["status"] for row in rungs.values()] == ["ok", "skipped", "ok", "skipped"]
+    assert [row["status"] for row in rungs.values()] == ["ok", "skipped", "ok"]
     eager, compiled = rungs["eager"], rungs["compiled"]
     assert eager["x_faster_than_compiled"] == pytest.approx(compiled["median_ms"] / eager["median_ms"])
     assert min(eager["cosine"], compiled["cosine"]) > 0.999
-    assert "The ladder: eager" in result.record["finding"]
     kernels = {row["op_class"]: row["kernels"] for row in result.record["summary"]["breakdown"]["classes"]}
     assert [kernels[name] for name in ("q, qkv", "attention", "attention out", "ff1", "ff2")] == [16] * 5

@@ -107,6 +107,45 @@ def test_run_all_measures_an_edited_file_and_compare_runs_twice(notebook):
         assert "The outputs of port in float32 changed" in other.text
 
 
+HELPED = """
+import torch
+from helper import SCALE
+
+def model():
+    return torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Tanh()), torch.randn(8, 16)
+
+def port(model):
+    model[0].weight.data *= SCALE
+    return model
+
+def version():
+    return {}
+"""
+
+
+def test_files_that_a_cell_imported_before_the_first_run_are_taken_as_they_are_on_disk(tmp_path):
+    (tmp_path / "mine.py").write_text(HELPED.format(1))
+    (tmp_path / "helper.py").write_text("SCALE = 1")
+    with opened("your_model", tmp_path) as fresh:
+        assert fresh.run("import mine") is None
+        (tmp_path / "helper.py").write_text("SCALE = 2")
+        typed = QUICK + "model = 'mine.py:model'\nport = 'mine.py:port'"
+        assert "rows failed" in fresh.run_all("your_model", typed)
+        (tmp_path / "mine.py").write_text(HELPED.format(2))
+        assert fresh.run("assert mine.version() == 2") is None
+
+
+def test_the_tour_takes_any_module_in_place_of_its_first_cell(tmp_path):
+    with opened("tour", tmp_path) as tour:
+        own = NET + "model = net.eval()\ndata = list(torch.randn(8, 16, 16))"
+        shown = ""
+        for cell in (own, *tour.cells("tour")[1:]):
+            assert tour.run(cell) is None, cell
+            shown += tour.text
+        assert "the first bad module is 2 (Linear)" in shown and "take effect" not in shown
+        assert tour.records()[0]["status"] == "ok"
+
+
 def test_a_late_parameter_says_that_it_has_no_effect(notebook):
     assert notebook.run_all("your_model", QUICK, last=1) is None
     notebook.run("reps = 9")

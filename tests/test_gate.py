@@ -149,8 +149,8 @@ def test_a_sweeps_outputs_are_kept_and_judged_in_their_rows_format(tmp_path, dty
     for scale in (1, 1.004):
         made = wb.start_run("swept", values={"out": tmp_path, "device": "cpu"})
         row = wb.make_row(keep=np.float32(scale) * np.ones(8, np.float32), dtype=dtype)
-        (stored,) = wb.run_sweep(made, [{"batch": 1}], lambda row=row: lambda cell: row)
-        assert "outputs" not in stored
+        wb.sweep(lambda batch, row=row: row, batch=1, run=made, worker=True)
+        assert "outputs" not in made.rows[0]
         made.finish("done")
         folders.append(str(made.folder))
     assert cli.main(["compare", *folders, "--fail-on-change"]) == code

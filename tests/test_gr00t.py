@@ -12,7 +12,7 @@ import workbench as wb
 from workbench.backends.torch.ops import TorchOps
 from workbench.models.gr00t import checkpoint, config
 from workbench.studies import denoise
-from workbench.studies.denoise import legacy, streams, tables
+from workbench.studies.denoise import results, tables
 
 VERSIONS = ("n15", "n16", "n17")
 
@@ -26,7 +26,7 @@ def prepare(tmp_path):
 
 
 def float32_actions(job, tiled=False):
-    port = denoise.load_port(dataclasses.replace(job, tiled=tiled))
+    port = denoise.Planned(dataclasses.replace(job, tiled=tiled)).port
     weights = {name: job.weights.padded(name) for name in job.weights} if tiled else job.weights
     return port.run_eagerly(TorchOps(weights))[-1]
 
@@ -58,16 +58,16 @@ def test_true_size_has_the_reference_keys(version):
 def test_bytes_equal_the_reconstructed_plan(prepare, policy, expected):
     for version, total in zip(VERSIONS, expected, strict=True):
         job = prepare(version=version, policy=policy, dry_run=True)
-        planned = streams.count(denoise.load_port(job), job)
-        assert planned.total_bytes == total == sum(planned.by_class().values())
-        model = legacy.byte_model(planned, 4)
+        planned = denoise.Planned(job).work
+        assert planned.total_bytes == total == planned.by_class().weight_bytes.sum()
+        model = results.byte_model(planned, 4)
         assert 4 * model["shared_per_step_bytes"] + sum(model["step_tables_bytes"].values()) == total
         assert not job.weights.made
 
 
 def test_a_gpu_streams_no_padding(prepare):
     job = prepare(policy="bf16", target="H100", dry_run=True)
-    plan = denoise.load_port(job).upload_plan()
+    plan = denoise.Planned(job).port.upload_plan()
     assert 4 * sum(spec.nbytes for spec in plan.values() if len(spec.shape) == 2) == 6_705_119_232
 
 
@@ -77,8 +77,7 @@ def test_the_tables_cover_every_layout(prepare, target):
 
     for version, layout in [(v, name) for v in VERSIONS for name in LAYOUTS[v]]:
         job = prepare(version=version, layout=layout, target=target, dry_run=True)
-        port = denoise.load_port(job)
-        resolved = tables.resolve(port, job, port.costs(), strict=True)
+        resolved = denoise.Planned(job).tables()
         assert len(resolved.matmuls) == 4 * job.config.blocks + 6
         assert all(row.m == 64 and row.cores <= math.prod(job.target.grid) for _, row in resolved.matmuls.values())
 
@@ -87,9 +86,8 @@ def test_a_missing_table_row_is_named(prepare, tmp_path):
     lines = tables.path_for("p150").read_text().splitlines()
     (tmp_path / "t.yaml").write_text("\n".join(x for x in lines if "k: 6144, n: 1536, dtype: bfp8_b" not in x))
     job = prepare(tables=tmp_path / "t.yaml", dry_run=True)
-    port = denoise.load_port(job)
     with pytest.raises(wb.WorkbenchError, match=r"no row for \(64, 6144, 1536, 'bfp8_b'\).*ff2"):
-        tables.resolve(port, job, port.costs(), strict=True)
+        denoise.Planned(job).tables()
 
 
 def test_tables_survive_a_round_trip(tmp_path):

@@ -110,7 +110,7 @@ def test_a_days_work(home):
         lab.command("notebook:interrupt-kernel")
         until(lambda: not locked())
 
-        assert not lab.execute("run = wb.start_run('denoise', denoise.Params, globals()); run.open_session()")
+        assert not lab.execute("run = wb.start_run('denoise', study.Params, globals()); run.open_session()")
         assert locked()
         lab.command("notebook:restart-kernel")
         lab.page.locator(".jp-Dialog .jp-mod-accept").click()

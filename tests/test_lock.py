@@ -79,3 +79,10 @@ def test_an_absent_device_is_an_error(device):
 def test_what_cannot_fit_is_refused_with_the_figure():
     with pytest.raises(wb.WorkbenchError, match=r"this needs about 1,000,000\.0 GB"):
         hardware.require_memory(1e15, "this")
+
+
+def test_a_prediction_takes_no_lock(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(lock, "acquire", lambda key: pytest.fail(f"it took the lock of {key}"))
+    assert wb.predict(torch.nn.Linear(8, 8), torch.ones(2, 8), target="thor").work.flops == 256

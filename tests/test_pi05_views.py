@@ -7,7 +7,6 @@ from safetensors.numpy import load_file
 
 import workbench as wb
 from workbench.studies import pi05_views
-from workbench.studies.pi05_views import baselines, findings, measure, steps
 
 GOLDEN = support.GOLDENS / "pi05_tiny_golden.safetensors"
 PORT = """
@@ -56,22 +55,24 @@ def test_the_notebook(tmp_path):
     assert result.code == 0, result.stderr
     record = result.record
     fp8, bf16 = record["rows"]
-    assert (fp8["numerics"], fp8["p50_ms"], fp8["floor_device"]) == ("emulated", None, "Jetson AGX Thor")
+    assert (fp8["numerics"], fp8["p50_ms"], fp8.get("floor_ms")) == ("emulated", None, None)
+    assert 0 < fp8["target_floor_ms"] < bf16["target_floor_ms"]
     assert fp8["calibration_samples"] == 2 and fp8["calibrate_ms"] > 0
     assert 0.9 < fp8["cos_vs_fp32_ref"] < bf16["cos_vs_fp32_ref"] < 1
     assert len(bf16["samples_ms"]) == 60 and bf16["floor_device"] == record["device"]["name"]
     assert all(bf16[name] > 0 for name in ("p95_ms", "replay_p50_ms", "vision_ms", "prefix_ms", "expert_ms"))
     assert (len(fp8["error_by_dim"]), len(fp8["error_by_step"])) == (32, 10)
     assert [variant["calibration_samples"] for variant in record["summary"]["ablations"]] == [2, 1]
-    assert "tiny" in record["finding"] and "synthetic observations" in record["finding"]
-    assert result.report.count("<img") == 10
+    assert "tiny" in record["finding"] and "synthetic weights" in record["finding"]
+    assert record["summary"]["breakdown"]["classes"][0]["ms"] in bf16["profile_ms"]
+    assert result.report.count("<img") == 6
 
 
 @pytest.mark.slow
 def test_a_port_outside_the_package_and_cells_that_fail_alone(tmp_path):
     (tmp_path / "my_pi05.py").write_text(PORT)
     port = f"{tmp_path}/my_pi05.py:Mine"
-    result = support.papermill(
+    result = support.run_cells(
         "pi05_views",
         tmp_path,
         device="cpu",
@@ -88,13 +89,13 @@ def test_a_port_outside_the_package_and_cells_that_fail_alone(tmp_path):
 
 
 def test_a_dry_run_counts_true_size(tmp_path):
-    run, job = start(tmp_path, dry_run="true", size="auto")
-    rows = {(row["frontend"], row["num_views"]): row for row in measure.sweep(run, job, baselines.compute(job))}
-    assert len(rows) == 12 and run.record["device"]["mode"] == "none"
+    record = support.run_cells("pi05_views", tmp_path, dry_run="true").record
+    rows = {(row["frontend"], row["num_views"]): row for row in record["rows"]}
+    assert len(rows) == 12 and record["device"]["mode"] == "none"
     assert rows["torch_fp8", 2]["expert_floor_ms"] == pytest.approx(3.114e9 / 273e6, rel=0.01)
     assert rows["torch_fp4", 3]["unfused_ms"] > rows["torch_fp4", 2]["unfused_ms"] + 1
     assert rows["torch_fp4", 2]["floor_ms"] < rows["torch_fp8", 2]["floor_ms"] < rows["torch_bf16", 2]["floor_ms"]
-    assert "Nothing was measured" in findings.finding(run, job)
+    assert "Nothing was measured" in record["finding"]
 
 
 def write_reference(path, **changes):
@@ -114,8 +115,7 @@ def write_reference(path, **changes):
 def test_the_users_reference_and_a_checkpoint_from_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("PI05_CKPT", str(GOLDEN))
     run, job = start(tmp_path, views=3, reps=3, reference=write_reference(tmp_path / "reference.npz"))
-    baseline = baselines.compute(job)
-    row = measure.cell_row(job, baseline, {"frontend": "torch_bf16", "num_views": 3})
+    row = pi05_views.Trial(job, pi05_views.float32_answers(job), "torch_bf16", 3).accuracy()
     assert run.record["weights"].startswith("checkpoint") and row["reference"] == "user"
     assert row["cos_vs_fp32_ref"] > 0.99
 
@@ -142,30 +142,18 @@ def test_a_reference_with_a_missing_key(tmp_path):
         start(tmp_path, reference=write_reference(tmp_path / "reference.npz", arg9_noise=None))
 
 
-def test_actions_of_the_right_direction_and_another_size_are_wrong():
-    path = np.random.default_rng(0).standard_normal((1, 10, 32))
-    assert steps.check_actions([1.01 * path], [path], "bf16")
-    assert not steps.check_actions([1.1 * path], [path], "bf16")
-    assert "case 2" in steps.check_actions([path, 10 * path], [path, path], "fp4").reason
+SCALED = """
+from workbench.studies.pi05_views.builtin import Builtin
+
+class Scaled(Builtin):
+    def infer(self, images, noise):
+        return 1.1 * super().infer(images, noise)
+"""
 
 
-def test_the_finding_compares_nvfp4_with_fp8_case_by_case(tmp_path):
-    run, job = start(tmp_path)
-    run.add_row(frontend="torch_fp4", num_views=1, cosines=[0.98, 0.96], worst_cos=0.96)
-    run.add_row(frontend="torch_fp8", num_views=1, cosines=[0.99, 0.99], worst_cos=0.99)
-    run.add_row(frontend="jax_fp4", num_views=1, cosines=[0.5, 0.5], worst_cos=0.5)
-    assert "is 3 times FP8's (2 to 4 over 2 cases, on synthetic weights)" in findings.finding(run, job)
-    run.add_row(frontend="torch_fp4", num_views=1, cosines=[0.98, 0.995], worst_cos=0.98)
-    assert "do not tell NVFP4's error from FP8's" in findings.finding(run, job)
-
-
-@pytest.mark.parametrize(
-    ("second", "said"),
-    [([80, 92, 105], "is within the noise (-30 to 10 ms)"), ([120, 125, 130], "adds 25 ms (10 to 35 ms)")],
-)
-def test_a_cameras_cost_has_its_interval_and_no_sign_within_the_noise(tmp_path, second, said):
-    run, job = start(tmp_path)
-    for views, samples in ((1, [95, 100, 110]), (2, second)):
-        timing = wb.Timing(samples)
-        run.add_measurement(timing, frontend="torch_bf16", num_views=views, p50_ms=timing.median_ms, control_hz=1)
-    assert said in findings.finding(run, job)
+@pytest.mark.slow
+def test_actions_of_the_right_direction_and_another_size_are_wrong(tmp_path):
+    (tmp_path / "scaled.py").write_text(SCALED)
+    options = {"device": "cpu", "size": "tiny", "views": 1, "frontends": "torch_bf16", "accuracy_samples": 1}
+    (row,) = support.run_cells("pi05_views", tmp_path, port=f"{tmp_path}/scaled.py:Scaled", **options).record["rows"]
+    assert (row["status"], row["p50_ms"], row["worst_cos"] > 0.99) == ("wrong", None, True)

@@ -145,7 +145,7 @@ def test_the_denoise_writes_a_policy_that_it_takes(tmp_path):
 
 def test_the_first_step_ranks_the_denoises_layers_as_all_four_do(tmp_path):
     run = wb.start_run("denoise", denoise.Params, defaults("denoise", size="tiny", dry_run=True, out=tmp_path))
-    emulator = denoise.budget.Emulator(denoise.prepare(run))
+    emulator = denoise.Emulator(denoise.prepare(run))
     layers = list(emulator.offered())
     whole = np.array([emulator.error_alone(layer, "bfp4_b") for layer in layers])
     emulator.is_large = True

@@ -119,28 +119,35 @@ def kernel(tmp_path):
 
 @pytest.mark.slow
 def test_a_kernels_leftovers_never_reach_a_record(kernel):
-    for cell in (PARAMETERS, START, "name = run.params.version", "run.add_row(name=name)"):
+    assert "run the parameters cell" in kernel.run(START)
+    predict = "found = wb.predict(wb.Work([wb.OpCost('linear', 'bf16', 8)]), name=run.params.version)"
+    for cell in (PARAMETERS, START, predict, "run.add(found)"):
         assert kernel.run(cell) is None
 
     kernel.run(PARAMETERS.replace("n16", "n17").replace("gr1", "grl"))
     assert "layout" in kernel.run(START)
-    assert "wb.start_run" in kernel.run("run.add_row(name=name)")
+    assert "wb.start_run" in kernel.run("run.add(found)")
 
     kernel.run(PARAMETERS.replace("n16", "n17"))
     assert "division" in kernel.run(START + "1 / 0")
     assert "its start failed" in kernel.run("run.add_row(name='any')")
 
     kernel.run(START)
-    kernel.run("label = name.upper()")
-    assert "label still holds a value from an earlier run" in kernel.run("run.add_row(name=label)")
-    for cell in ("name = run.params.version", "label = name.upper()", "run.add_row(name=label)", "run.finish('ok')"):
+    assert "from an earlier run" in kernel.run("run.add(found)")
+    for cell in (predict, "run.add(found)", "run.add(found)", "found.about.model", "run.finish('ok', model='n17')"):
         assert kernel.run(cell) is None
-    stored = [(run["study"], run["status"], [row["name"] for row in run["rows"]]) for run in kernel.records()]
-    assert stored == [("study", "failed", ["n16"]), ("study", "failed", []), ("study", "ok", ["N17"])]
+    stored = [(run["status"], [row["model"] for row in run["rows"]]) for run in kernel.records()]
+    assert stored == [("failed", ["n16"]), ("failed", []), ("ok", ["n17"])]
+    kernel.run("version = 'n15'")
+    assert kernel.shown == []
+    kernel.run("found.about.model")
+    assert re.search(r"of n17.*wb\.start_run", kernel.shown[0]["data"]["text/plain"])
 
+    kernel.run(PARAMETERS + "\nout = __import__('numpy').ones(3)")
+    assert "is no path" in kernel.run(START)
     kernel.run(PARAMETERS.replace("version", "verison"))
     assert "verison is not a parameter of this study: did you mean version?" in kernel.run(START)
-    kernel.run("layout = 'gr1'\nout = None\nlayouts = 2")
+    kernel.run("version = 'n15'\nlayout = 'gr1'\nout = None\nlayouts = 2")
     assert kernel.run(START) is None
     assert kernel.records()[-1]["params"] == {"version": "n15", "layout": "gr1", "out": None, "layouts": 2}
 

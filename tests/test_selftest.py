@@ -8,7 +8,6 @@ from support import ROOT, needs_ttnn
 
 import workbench as wb
 from workbench.core import record
-from workbench.core.host import hardware
 from workbench.runner.remote import suite
 from workbench.tools import cli, doctor
 from workbench.tools.run import find_notebook
@@ -30,7 +29,7 @@ def test_no_failure_hides_a_later_part(monkeypatch, tmp_path, capsys):
         parts.Part("values", lambda *_: wb.check_close([1.0], [2.0]), needs=()),
         parts.Part("absent", lambda *_: None, needs=("no_such_framework",)),
     ]
-    (real,) = [part for part in parts.PARTS if part.name == "onnxruntime"]
+    (real,) = [part for part in parts.PARTS if part.name == "notebook-your_model"]
     monkeypatch.setattr(parts, "PARTS", [*broken, real])
     assert cli.main(["selftest", "--device", "cpu", "--out", str(tmp_path)]) == 1
 
@@ -50,8 +49,9 @@ def test_no_failure_hides_a_later_part(monkeypatch, tmp_path, capsys):
 @pytest.mark.slow
 def test_on_the_mock_values_are_said_to_be_unchecked(tmp_path, capsys):
     needs_ttnn()
-    assert cli.main(["selftest", "--device", "tt-mock", "--only", "ttnn,calls", "--out", str(tmp_path)]) == 0
-    assert wb.load_runs(tmp_path)["values"].tolist() == ["unchecked", "unchecked"]
+    assert cli.main(["selftest", "--device", "tt-mock", "--only", "notebook-denoise", "--out", str(tmp_path)]) == 0
+    (folder,) = tmp_path.glob("selftest/*")
+    assert [row["values"] for row in record.load(folder)["rows"]] == ["unchecked"]
     assert "none was checked" in capsys.readouterr().out
 
 
@@ -68,10 +68,3 @@ def test_a_shipped_suite_has_only_valid_parameters(path):
         params = importlib.import_module(f"workbench.studies.{study}").Params
         assert values.keys() <= params.model_fields.keys()
         params.parse(params.defaults() | values)
-
-
-@pytest.mark.slow
-def test_the_five_calls_pass_on_the_cpu(tmp_path):
-    from workbench.tools.selftest import calls
-
-    assert calls.five_calls(hardware.resolve("cpu"), tmp_path).passed

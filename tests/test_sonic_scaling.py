@@ -1,38 +1,22 @@
 import shutil
+import types
 
 import numpy as np
 import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import defaults, papermill
+from support import defaults, examples, papermill, run_cells
 from test_onnx_batch import POLICIES, graph
 
 import workbench as wb
 from workbench.backends.onnx.batch import convert
 from workbench.core.host import hardware
 from workbench.models.sonic import standin
-from workbench.studies.sonic_scaling import Params, answers, engines, findings, measure, plots, search, steps, workload
+from workbench.studies.sonic_scaling import Params, engines, search, workload
 
 QUICK = {"size": "tiny", "batch": "3,40", "repeats": 3, "max_batch": 4, "hz": 1, "device": "cpu"}
 PORT = """
-import numpy as np
-import workbench as wb
-
-class Mine:
-    name, dtype, host_copies = "mine", "float32", True
-
-    def __init__(self, policy, device):
-        self.session = wb.open_session(device, framework="onnxruntime")
-        self.encoder, self.decoder = map(self.session.load, policy.graphs)
-
-    def tick(self, observation, state):
-        token = self.encoder(observation)
-        return token, self.decoder(np.concatenate([token, state[:, token.shape[1] :]], axis=1))
-
-    def capture(self, *inputs):
-        return self.session.capture(self.tick, *inputs)
-
 class TeleopOnly(Mine):
     def tick(self, observation, state):
         return super().tick(np.concatenate([np.ones_like(observation[:, :1]), observation[:, 1:]], axis=1), state)
@@ -51,7 +35,7 @@ class Small(Mine):
 
 @pytest.fixture
 def port(tmp_path):
-    (tmp_path / "my_sonic_port.py").write_text(PORT)
+    (tmp_path / "my_sonic_port.py").write_text(examples("studies", "## SONIC")[0] + PORT)
     return tmp_path / "my_sonic_port.py"
 
 
@@ -62,13 +46,8 @@ def start(tmp_path, **changes):
 
 
 def study(tmp_path, **changes):
-    run = start(tmp_path, **changes)
-    try:
-        work = workload.load(run)
-        results = measure.measure_all(run, work)
-        return run, results, *answers.conclude(run, work.policy, results)
-    finally:
-        run.close()
+    record = run_cells("sonic_scaling", tmp_path / "out", **QUICK | changes).record
+    return types.SimpleNamespace(rows=record["rows"], record=record), record["finding"], record["summary"]
 
 
 @pytest.mark.slow
@@ -88,29 +67,29 @@ def test_the_notebook(tmp_path):
     assert all(row["status"] == "skipped" and row["ms_per_tick"] is None for row in others)
     assert all(("device=cpu" if hardware.present("cuda") else "driver") in row["reason"] for row in others)
     assert (record["summary"]["max_envs_within_deadline"], record["summary"]["deadline_ticks"]) == (4, 59)
-    assert "(tiny size) sustains at least 4 environments at 1 Hz" in done.report
-    assert "Throughput; Tick time" in done.report
+    assert "(tiny size) sustains at least 4 environments" in done.report
+    assert "Median tick; Throughput" in done.report
 
 
 @pytest.mark.slow
 def test_the_notebook_measures_a_port_outside_the_package(tmp_path, port):
-    done = papermill("sonic_scaling", tmp_path, **QUICK, port=f"{port}:Mine")
+    done = run_cells("sonic_scaling", tmp_path, **QUICK, port=f"{port}:Mine")
     assert done.code == 0, done.stderr
     assert {(row["engine"], row["status"]) for row in done.record["rows"]} == {("mine", "ok")}
-    assert f"mine float32 ({port}:Mine)" in done.record["finding"]
+    assert (done.record["implementation"], done.record["summary"]["engine"]) == (f"{port}:Mine", "mine float32")
 
 
-@pytest.mark.parametrize(("name", "cause"), [("TeleopOnly", "tokens flip"), ("ForgetsTheToken", "action: relative")])
+@pytest.mark.parametrize(("name", "cause"), [("TeleopOnly", "tokens flip"), ("ForgetsTheToken", "relative L2")])
 @pytest.mark.slow
 def test_a_wrong_port_has_no_time_and_no_answer(tmp_path, port, name, cause):
-    run, _, finding, summary = study(tmp_path, port=f"{port}:{name}", engines="ort_cpu")
+    run, finding, summary = study(tmp_path, port=f"{port}:{name}", engines="ort_cpu")
     assert [(row["status"], row["ms_per_tick"]) for row in run.rows[2:]] == [("wrong", None)] * 2
     assert cause in finding
     assert summary["max_envs_within_deadline"] is None
 
 
 def test_an_engine_that_runs_out_of_memory_ends_its_search(tmp_path, port):
-    run, _, finding, summary = study(tmp_path, port=f"{port}:Small")
+    run, finding, summary = study(tmp_path, port=f"{port}:Small")
     assert [row["status"] for row in run.rows] == ["ok", "rejected"]
     assert summary["max_envs_within_deadline"] == 3
     assert "memory ended the search" in finding
@@ -124,10 +103,10 @@ def test_every_sample_policy(name, shared, tmp_path):
 
 
 def test_the_floor_grows_with_the_batch_from_that_of_the_weights(tmp_path):
-    run, (result,), *_ = study(tmp_path, engines="ort_cpu", batch="1,64", max_batch=1)
+    run, *_ = study(tmp_path, engines="ort_cpu", batch="1,64", max_batch=1)
     one, many = run.rows
     assert (one["total_bytes"], 64 * one["flops"]) == (many["total_bytes"], many["flops"])
-    assert 0 < one["floor_ms"] < many["floor_ms"] == result.floor_ms(64) <= many["unfused_ms"]
+    assert 0 < one["floor_ms"] < many["floor_ms"] <= many["unfused_ms"]
 
 
 def test_a_policy_with_a_selector_a_state_and_a_discrete_output(tmp_path):
@@ -140,9 +119,14 @@ def test_a_policy_with_a_selector_a_state_and_a_discrete_output(tmp_path):
 
     work = workload.load(start(tmp_path, policy=tmp_path / "p.onnx"))
     best, state = work.expected
-    assert "status" not in work.check([best, state], len(best), "float32")
-    assert "values of best differ" in work.check([best * 0, state], len(best), "float32")["reason"]
-    assert "next: relative" in work.check([best, state[::-1]], len(best), "float32")["reason"]
+
+    def check(*outputs):
+        expected, found, dtype = work.to_compare(outputs, len(best), "float32")
+        return wb.check_port(expected, found, dtype=dtype)
+
+    assert check(best, state)
+    assert check(best * 0, state).outputs.status.tolist() == ["wrong", "ok"]
+    assert check(best, state[::-1]).outputs.status.tolist() == ["ok", "wrong"]
 
 
 def test_a_checkpoint_folder_is_only_read(tmp_path):
@@ -169,7 +153,7 @@ def test_the_users_own_batch_graphs_are_used_and_judged(tmp_path):
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "n"
     onnx.save(model, tmp_path / "model_encoder_batch.onnx")
-    run, _, finding, _ = study(tmp_path, checkpoint=tmp_path, engines="ort_cpu,ort_cuda")
+    run, finding, _ = study(tmp_path, checkpoint=tmp_path, engines="ort_cpu,ort_cuda")
     assert [row["status"] for row in run.rows] == ["wrong", "wrong", "skipped", "skipped"]
     assert "tokens flip" in finding
 
@@ -187,12 +171,12 @@ def test_the_gpu_engines_arithmetic_on_the_cpu(tmp_path, build, dtype):
     with engine.session:
         trace = engine.capture(*work.timed_inputs(70))
         stale, outputs = trace.replay(), trace.replay(*work.mixed_inputs(70))
-    row = work.check(outputs, 70, dtype)
-    assert "status" not in row
-    assert work.check(stale, 70, dtype)["status"] == "wrong"
+    expected, found, _ = work.to_compare(outputs, 70, dtype)
+    assert work.token_flips(outputs, 70, dtype) and wb.check_port(expected, found, dtype=dtype)
+    assert not work.token_flips(stale, 70, dtype)
     if dtype == "bf16":
-        assert row["token_flip_share"] > 0
-        assert work.check(outputs, 70, "float32")["status"] == "wrong"
+        assert work.token_flips(outputs, 70, dtype).flipped > 0
+        assert not work.token_flips(outputs, 70, "float32")
 
 
 @pytest.mark.parametrize(
@@ -240,64 +224,18 @@ def test_the_crossover_ignores_a_lucky_win():
     assert search.overtakes({1: 0.5, 16: 20}, cpu) is None
 
 
-def test_the_finding_with_a_gpu(tmp_path):
-    def result(engine, device, copies, start_ms, ms_a_row):
-        labels = {
-            "engine": engine,
-            "dtype": "tf32",
-            "device": device,
-            "host_copies": copies,
-            "implementation": "builtin",
-        }
-        ms = start_ms + 64 * ms_a_row
-        row = {"batch": 64, "ms_per_tick": ms, "median_ms": ms, "samples_ms": [ms], "env_steps_per_s": 64e3 / ms}
-        found = search.largest_batch(lambda batch, count: [start_ms + batch * ms_a_row] * count, 20, 4096)
-        return steps.Result(labels, [row | {"envs_at_50hz": 1}], found)
-
-    results = [
-        result("ort_cpu", "cpu", True, 0, 1),
-        result("torch", "cuda", False, 0.1, 0.001),
-        result("ort_cuda", "cuda", True, 5, 0.01),
-    ]
-    finding, summary = answers.conclude(start(tmp_path, hz=50), workload.Policy("p.onnx", False, ()), results)
-    assert (summary["max_envs_within_deadline"], summary["gpu_overtakes_cpu_at_batch"]) == (4096, 8)
-    assert "torch tf32 (built-in implementation, host copies left out)" in finding
-    assert "ort_cuda tf32 overtakes the CPU from batch 8" in finding
-    assert len(plots.scaling(results, 50).legends[0].texts) == 6
-
-
 @pytest.mark.parametrize(
-    ("ticks", "cause"), [([30] * 8, "median tick is 30 ms"), ([18] * 7 + [25], "p95 tick is 25 ms")]
+    ("ticks", "cause"), [([30] * 8, "median tick of 30 ms"), ([18] * 7 + [25], "p95 tick of 25 ms")]
 )
-def test_the_finding_when_one_environment_is_late(tmp_path, ticks, cause):
-    found = search.largest_batch(lambda batch, count: [batch * ticks[i % 8] for i in range(count)], 20, 64)
-    labels = {
-        "engine": "ort_cpu",
-        "dtype": "float32",
-        "device": "cpu",
-        "host_copies": True,
-        "implementation": "builtin",
-    }
-    results = [steps.Result(labels, [], found)]
-    finding, summary = answers.conclude(start(tmp_path, hz=50), workload.Policy("p.onnx", False, ()), results)
-    assert summary["max_envs_within_deadline"] == 0
-    assert cause in finding
+def test_one_environment_may_be_late(ticks, cause):
+    found = search.largest_batch(lambda batch, count: [batch * ticks[i % 8] for i in range(count)], 20, 64).columns(20)
+    assert found["max_envs_within_deadline"] == 0
+    assert cause in found["why_no_more"]
 
 
-def test_an_answer_that_jitter_set_says_so(tmp_path):
+def test_an_answer_that_jitter_set_is_a_lower_bound():
     found = search.largest_batch(lambda batch, count: [batch * (0.1 if i % 8 else 2) for i in range(count)], 20, 1000)
-    labels = {
-        "engine": "ort_cpu",
-        "dtype": "float32",
-        "device": "cpu",
-        "host_copies": True,
-        "implementation": "builtin",
-    }
-    run = start(tmp_path, hz=50)
-    finding = findings.finding(
-        run.record, run.params, workload.Policy("p", False, ()), [steps.Result(labels, [], found)]
-    )
-    assert finding.startswith("p sustains at least 10 environments") and "but jitter set the answer" in finding
+    assert (found.max_envs, found.columns(20)["is_lower_bound"]) == (10, True)
 
 
 @pytest.mark.parametrize(("late", "doubted"), [(8, True), (5, False)])

@@ -13,7 +13,7 @@ from support import defaults, needs_ttnn
 import workbench as wb
 from workbench.core import targets
 from workbench.core.host import files, hardware, lock, tt_cards
-from workbench.runner import parameters, sweep
+from workbench.runner import parameters
 from workbench.studies import denoise
 from workbench.tools import doctor
 
@@ -90,7 +90,7 @@ def test_the_lock_lasts_as_long_as_the_drivers_and_a_sweep_is_refused(tmp_path, 
         gc.collect()
         assert held() == [0, 1, 2]
         with pytest.raises(wb.WorkbenchError, match="worker would wait for ever: restart the kernel"):
-            sweep.run_sweep(run, [{"n": 1}], lambda: dict)  # it took the lock again, without waiting on itself
+            wb.sweep(dict, n=1, run=run, worker=True)  # it took the lock again, without waiting on itself
         run.close()
 
 
@@ -149,7 +149,7 @@ def test_a_users_shapes_get_derived_rows_and_the_shipped_ones_stay_strict(tmp_pa
     def resolve(**changes):
         values = defaults("denoise", out=tmp_path, dry_run=True, target="p150", version="n15", **changes)
         job = denoise.prepare(wb.start_run("denoise", denoise.Params, values))
-        return denoise.config_tables(denoise.load_port(job), job, strict=True)
+        return denoise.Planned(job).tables()
 
     tokens = 512 + 44  # two cameras
     np.savez(

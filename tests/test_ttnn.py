@@ -1,5 +1,7 @@
 """Real ttnn, on its mock and on the simulator. Each test has a process of its own, as ttnn keeps its first board."""
 
+import types
+
 import numpy as np
 import pytest
 from gr00t_files import write_checkpoint
@@ -100,11 +102,17 @@ def test_ttnn_accepts_every_table_row(target):
         from workbench.studies.denoise import tables, tenstorrent
 
         table = tables.read(tables.path_for(target))
+        too_big = table.matmuls[0].model_copy(update={"n": 6144, "per_core_n": 192, "in0_block_w": 48})
         with wb.open_session("tt-mock", target=target) as session:
-            trials = [tenstorrent.trial(session, row, *tenstorrent.matmul_case(session, row)) for row in table.matmuls]
-            trials += [tenstorrent.trial(session, row, *tenstorrent.sdpa_case(session, row, 32)) for row in table.sdpa]
-            too_big = table.matmuls[0].model_copy(update={"n": 6144, "per_core_n": 192, "in0_block_w": 48})
-            return trials, tenstorrent.trial(session, too_big, *tenstorrent.matmul_case(session, too_big))
+            tuner = tenstorrent.Tuner(session, tables.Resolved(table, {}, {}), heads=32)
+            tuner.candidates = {(str(i), "given"): row for i, row in enumerate([*table.matmuls, *table.sdpa, too_big])}
+
+            def capture(op, config):
+                with tuner.captured(op, config):
+                    return {}
+
+            *trials, refused = wb.sweep(capture, tuner.configs).rows()
+            return trials, refused
 
     trials, refused = in_subprocess(build)
     assert [trial for trial in trials if trial["status"] != "ok"] == []
@@ -115,9 +123,13 @@ def test_tuning_keeps_the_fastest_right_candidate():
     def choose():
         from workbench.studies.denoise import tables, tenstorrent
 
-        rows = tables.matmul_candidates(64, 1536, 6144, "bf16", 110)[:3]
-        trials = [{"status": "ok", "us": 9.0}, {"status": "wrong", "us": 1.0}, {"status": "ok", "us": 5.0}]
-        assert tenstorrent.fastest(rows, trials) == rows[2].model_copy(update={"us": 5.0})
+        rows = tables.matmul_candidates(64, 1536, 6144, "bf16", 110)
+        resolved = tables.Resolved(tables.Tables(), {"w": (None, rows[0])}, {})
+        tuner = tenstorrent.Tuner(types.SimpleNamespace(grid=(11, 10)), resolved, heads=32)
+        trials = [{"status": "ok", "median_ms": 0.009}, {"status": "wrong", "median_ms": 0.001}]
+        trials.append({"status": "ok", "median_ms": 0.005})
+        written = tuner.best_yaml([config | trial for config, trial in zip(tuner.configs, trials, strict=False)])
+        assert written == tables.Tables(matmuls=[rows[2].model_copy(update={"us": 5.0})]).to_yaml()
 
     in_subprocess(choose)
 

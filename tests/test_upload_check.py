@@ -32,10 +32,8 @@ def builtin(device, out):
         values = defaults("denoise", size="tiny", device=device, out=out, trace_layout=layout)
         run = wb.start_run("denoise", denoise.Params, values)
         session = run.open_session()
-        job = denoise.prepare(run).on(session)
-        port = denoise.load_port(job)
-        trace = denoise.timed_trace(port.stages(session))
-        found.append(upload_check.against_plan(trace, denoise.count(port, job, job.timed_stage)))
+        bench = denoise.Bench(denoise.prepare(run).on(session), session)
+        found.append(upload_check.against_plan(bench.trace, bench.timed_work))
         run.close()
     return found
 

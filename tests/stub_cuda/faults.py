@@ -214,9 +214,9 @@ def test_a_fault_in_the_conv_sweep_is_an_error_and_gets_a_new_worker(study, stub
 
     monkeypatch.setattr(torch_builder, "sliced", faulty)
     before = InlineWorker.started
-    with pytest.raises(wb.WorkbenchError, match=r"1 of 4 rows failed.*cuda:0 faulted.*illegal memory access"):
-        study("conv_slices", size="tiny", only="dl5", cfg="auto,h2,h3,h4", calls=1)
-    assert wb.load_runs(tmp_path)["status"].tolist() == ["ok", "error", "rejected", "ok"]
+    rows = study("conv_slices", size="tiny", only="dl5", cfg="auto,h2,h3,h4", calls=1)["rows"]
+    assert [row["status"] for row in rows] == ["ok", "error", "rejected", "ok"]
+    assert "cuda:0 faulted" in rows[1]["reason"] and "illegal memory access" in rows[1]["reason"]
     assert InlineWorker.started - before >= 2
 
 
@@ -235,14 +235,19 @@ def test_a_time_after_a_profile_says_that_cupti_is_attached(gpu, monkeypatch):
 
 def test_the_advice_after_a_hang_resets_only_that_gpu(monkeypatch, tmp_path):
     class Hung(InlineWorker):
-        def start(self, setup, timeout_s):
-            super().start(lambda: None, timeout_s)
+        def call(self, config, timeout_s):
             raise WorkerFailed("timeout", "no result")
 
+        def start(self, setup, timeout_s):
+            super().start(lambda: None, timeout_s)
+            if InlineWorker.started > before + 1:  # the health check's
+                raise WorkerFailed("timeout", "no result")
+
+    before = InlineWorker.started
     monkeypatch.setattr(sweep, "Worker", Hung)
     run = wb.start_run("hang", values={"device": "cuda:1", "out": tmp_path})
     with pytest.raises(wb.WorkbenchError, match="--gpu-reset -i GPU-22222222-"):
-        wb.run_sweep(run, [{}], lambda: None, fresh=True)
+        wb.sweep(dict, n=1, run=run, worker="fresh")
     run.abandon()
 
 

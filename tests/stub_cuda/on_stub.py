@@ -19,7 +19,7 @@ from workbench.core import record, session, slices, timing
 from workbench.core.errors import one_line, status_of
 from workbench.runner import sweep
 from workbench.runner.worker import WorkerFailed
-from workbench.studies.pi05_views import baselines, steps
+from workbench.studies.pi05_views import Trial, baselines
 from workbench.studies.sonic_scaling import workload
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
@@ -41,13 +41,13 @@ class InlineWorker:
     def device(self):
         return session.Session.latest_device
 
-    def measure(self, cell, timeout_s):
+    def call(self, config, timeout_s):
         try:
-            return record.plain(self.work(cell))
+            return self.work(config)
         except Exception as error:
             raise WorkerFailed(status_of(error), one_line(error)) from error
 
-    def stop(self):
+    def close(self):
         STUB.stub_recover()
         for opened in set(session.open_sessions) - self.opened_before:
             opened.close()
@@ -88,8 +88,8 @@ def study(monkeypatch, tmp_path):
     monkeypatch.setattr(accuracy, "_measure", lambda *_, **__: passed)
     monkeypatch.setattr(accuracy, "_check_integers", lambda *_: passed)
     monkeypatch.setattr(slices, "fault", lambda *_: "")
-    monkeypatch.setattr(steps, "check", lambda *_: passed)
-    monkeypatch.setattr(workload.Sonic, "check", lambda *_: passed.row())
+    monkeypatch.setattr(Trial, "sees_last_camera", lambda *_: passed)
+    monkeypatch.setattr(workload.Sonic, "token_flips", lambda *_: passed)
     monkeypatch.setattr(wb.Run, "write_report", lambda _: None)
     return functools.partial(_run_cells, out=tmp_path)
 

@@ -162,7 +162,7 @@ class PortCheck(Result):
         format_ = wording.format_of(self.labels)
         text = f"All {wording.plural(len(compared), 'layer')} are within {format_}'s rounding error"
         if tolerated := sum("tolerated" in row for row in compared):
-            text = f"Of {wording.plural(len(compared), 'layer')}, {tolerated:,} exceed{'s' * (tolerated == 1)} {format_}'s rounding error"
+            text = f"In {tolerated:,} of {wording.plural(len(compared), 'layer')}, the error is over {format_}'s own"
         folded = sum("moved_to" in row for row in self.layer_rows)
         if folded:
             text += f"; the port folds {folded:,} more into later ones"

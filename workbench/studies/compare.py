@@ -1,7 +1,6 @@
 """The parameters and the plot of notebooks/compare.ipynb."""
 
 import dataclasses
-from pathlib import Path
 from typing import Annotated
 
 import pydantic
@@ -21,6 +20,10 @@ COLOURS = {"faster": plots.BLUE, "slower": plots.RED, "same": plots.GREY, "ambig
 MOST_ROWS = 40
 Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
+compare_times = compare.compare
+compare_outputs = answers.compare
+time_table = compare_text.table
+
 
 class Params(parameters.Params):
     study = "compare"
@@ -34,8 +37,8 @@ class Params(parameters.Params):
     fail_on_change: bool = False
 
 
-def sides(run: Run[Params]) -> tuple[Path, Path]:
-    """Return the runs that `a` and `b` name, or their defaults. The record then names both, and B's model."""
+def sides(run: Run[Params]) -> tuple[Record, Record]:
+    """Read the runs that `a` and `b` name, or their defaults. The record then names both, and B's model."""
     p = run.params
     roots = [root for root in (p.out, runs.default_root()) if root is not None]
     measured = [root for root in roots if any(folder.parent.name != "compare" for folder in runs.folders(root))]
@@ -45,7 +48,7 @@ def sides(run: Run[Params]) -> tuple[Path, Path]:
     run.record |= {name: after[name] for name in ("implementation", "weights")}
     run.summary["model"] = headline.model_of(after) or None
     run.save()
-    return a, b
+    return compare.read(a), after
 
 
 def side_table(a: Record, b: Record) -> display.Table:
