@@ -154,7 +154,7 @@ def test_each_combination_is_one_row_and_a_wrong_one_fails_no_other(tmp_path):
     assert table.median_ms.notna().tolist() == [True] * 2 + [False] * 4
     assert (swept.fastest["port"], swept.fastest["batch"]) == ("copy", 8)
     assert swept.results(port="eps", batch=2)[0].first_bad == "1"
-    assert pickle.loads(pickle.dumps(swept)).rows() == swept.rows()
+    assert pickle.loads(pickle.dumps(swept)).table().equals(table)
 
     run = wb.start_run("variants", values={"out": tmp_path})
     run.finish(run.add(swept).sentence())

@@ -3,7 +3,7 @@ import dataclasses
 
 import pytest
 import torch
-from support import papermill
+from support import papermill, run_cells
 from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
@@ -92,6 +92,9 @@ import torch
 class Offset(torch.nn.Module):
     def forward(self, x):
         return (x + 100) - 100
+def lazy(model):
+    model[1] = torch.nn.Tanh()
+    return model
 def make():
     model = torch.nn.Sequential(torch.nn.Linear(32, 32), Offset(), torch.nn.Linear(32, 32))
     return model, {"input": torch.randn(8, 32)}
@@ -101,7 +104,9 @@ def make():
 @pytest.mark.slow
 def test_the_notebook_gives_all_three_answers(tmp_path):
     (tmp_path / "mine.py").write_text(CANCELS)
-    result = papermill("your_model", tmp_path, {"PYTHONPATH": str(tmp_path)}, model="mine:make", device="cpu", reps=5)
+    options = {"model": f"{tmp_path}/mine.py:make", "device": "cpu", "reps": 5}
+    assert run_cells("your_model", tmp_path / "bf16", **options).record["summary"]["verdict"] == "undecided"
+    result = papermill("your_model", tmp_path, {"PYTHONPATH": str(tmp_path)}, port="mine:lazy", **options)
     summary = result.record["summary"]
     assert (summary["first_bad_tap"], summary["flops"], summary["total_bytes"]) == (
         "1",
@@ -111,7 +116,7 @@ def test_the_notebook_gives_all_three_answers(tmp_path):
     wrong, reference = result.record["rows"][:2]
     assert (wrong["status"], wrong["median_ms"]) == ("wrong", None)
     assert reference["x_floor"] == pytest.approx(reference["median_ms"] / reference["floor_ms"])
-    assert (result.record["implementation"], result.record["status"]) == ("mine:make", "failed")
+    assert (result.record["implementation"], result.record["status"]) == ("mine:lazy", "failed")
 
 
 def test_plain_attributes_and_torchscript_are_counted():

@@ -286,6 +286,9 @@ class _Comparison:
                 rows[tap] = self._row(tap, pairs[tap], own[tap])
             elif doubt := self._why_innocent(tap, pairs, following, own, freed):
                 rows[tap] = self._row(tap, None, None) | doubt
+                for later in following:  # one that only hands it on agrees with nothing but itself
+                    if self.expected[later] is self.expected[tap] and pairs[later].index == pairs[tap].index:
+                        rows[later] = self._row(later, None, None) | doubt
         return list(rows.values())
 
     def _why_innocent(

@@ -1,6 +1,7 @@
 """The rows of an earlier run, which a sweep does not measure again."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from workbench.runner.run import Run
 FREE = ("out", "resume", "budget_s", "timeout_s", "rounds", "device")  # parameters that change no result
 
 
-def rows_of(folder: Path | None, run: Run[Any] | None) -> list[Row]:
+def rows_of(given: str | os.PathLike[str] | None, run: Run[Any] | None) -> list[Row]:
     """Read a run's rows, by default those that the parameter `resume` names, once it is clear that they fit `run`."""
-    folder = folder or (run and getattr(run.params, "resume", None))
-    if not folder:
+    given = given or (getattr(run.params, "resume", None) if run else None)
+    if not given:
         return []
-    earlier = record.load(folder.expanduser())
+    folder = Path(given).expanduser()
+    earlier = record.load(folder)
     if run and earlier["rows"]:
         _require_same(earlier, run, folder)
         _take_over(earlier, run)

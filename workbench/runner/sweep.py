@@ -63,7 +63,7 @@ def sweep(
         raise WorkbenchError(f'worker is {worker!r}, and must be True, False or "fresh"')
     combined = _combinations(configs, axes)
     names = tuple(dict.fromkeys(name for config in combined for name in config))
-    earlier = resume.trials if isinstance(resume, Sweep) else resuming.rows_of(resume and Path(resume), run)
+    earlier = resume.trials if isinstance(resume, Sweep) else resuming.rows_of(resume, run)
     in_worker = bool(worker or timeout_s)
     runner = _InWorker(trial, setup, timeout_s, worker == "fresh", run) if in_worker else _InProcess(trial, setup)
 

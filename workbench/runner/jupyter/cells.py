@@ -40,7 +40,7 @@ def _globals_read(scope: symtable.SymbolTable) -> set[str]:
 
 def constants(source: str) -> set[str]:
     """Return the names that a cell sets to a plain value, as in `reps = 9`."""
-    found = set()
+    found: set[str] = set()
     for node in ast.parse(source).body:
         if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant | ast.List):
             found |= names(ast.unparse(node)).sets

@@ -80,7 +80,7 @@ class Trial:
         """No probe measures NVFP4, so that needs a data sheet. None where the device's rate for it is unknown."""
         assert self.job.device
         card = roofline.card_of(self.job.device.name, self.job.device.kind)
-        known = filter(None, (baseline.ceilings, card and card.ceilings()))
+        known = filter(None, (baseline.ceilings, card.ceilings() if card else None))
         return next((found for found in known if self.dtype == "bf16" or self.dtype in found.tflops), None)
 
     def to_compare(self) -> tuple[Row, Row]:
@@ -126,7 +126,7 @@ class Trial:
 
     def parts(self) -> dict[str, Trace]:
         """Return the traces that the port gives: its `replay`, without the transfers, and each stage."""
-        stages = getattr(self.port, "stages", dict)()
+        stages: Mapping[str, Trace] = getattr(self.port, "stages", dict)()
         for stage in stages.keys() - STAGES:
             raise WorkbenchError(f"the port has a stage {stage!r}: choose from {', '.join(STAGES)}")
         replay = getattr(self.port, "trace", None)

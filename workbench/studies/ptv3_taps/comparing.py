@@ -31,7 +31,7 @@ def to_compare(port: Taps) -> tuple[Any, dict[str, np.ndarray], dict[str, Any]]:
     if reference.setup.det:
         inputs[TOP_K] = port.expected[TOP_K]
         if TOP_K in dump and dump[TOP_K].shape == inputs[TOP_K].shape:
-            dump[TOP_K] = _scores(dump[TOP_K], port.usable.get(HEAT, reference.taps[HEAT]))
+            dump[TOP_K] = _scores(dump[TOP_K], (reference.taps | port.usable)[HEAT])
         is_relative = CENTRE in port.usable and _is_finer_than_its_offset(port)
         if is_relative:
             dump[CENTRE] = dump[CENTRE] - reference.folded["cell_corners"][inputs[TOP_K] % reference.setup.config.cells]
@@ -65,7 +65,7 @@ def tap_rows(port: Taps, checked: "PortCheck | None") -> list[Row]:
     layers = {row["tap"]: row for row in checked.layer_rows} if checked is not None else {}
     rows = {}
     for tap, wanted in port.expected.items():
-        row = {"tap": tap, **Check(False).row(), "status": "skipped", "reason": "the port has no such tap"}
+        row: Row = {"tap": tap, **Check(False).row(), "status": "skipped", "reason": "the port has no such tap"}
         if tap in port.chained and port.chained[tap].shape != wanted.shape:
             row |= {"status": "wrong", "reason": check_close(port.chained[tap], wanted).reason}
         elif tap in port.chained and checked is None:
@@ -82,7 +82,7 @@ def tap_rows(port: Taps, checked: "PortCheck | None") -> list[Row]:
     for tap in (port.differ_from_eager or [])[:1]:
         rows[tap] |= {"status": "wrong", "reason": rows[tap]["reason"] or "its replay differs from eager"}
     extra = [tap for tap in port.chained if tap not in rows]
-    unknown = [{"tap": tap, "status": "skipped", "reason": "the reference has no such tap"} for tap in extra]
+    unknown: list[Row] = [{"tap": tap, "status": "skipped", "reason": "the reference has no such tap"} for tap in extra]
     return [row | {"numerics": port.numerics} for row in (*rows.values(), *unknown)]
 
 
@@ -90,7 +90,7 @@ def _chained(port: Taps, tap: str) -> Check:
     found, wanted = port.chained[tap], port.expected[tap]
     if tap == TOP_K:
         heat = port.reference.taps[HEAT]
-        found, wanted = _scores(found, port.usable.get(HEAT, heat)), _scores(port.reference.taps[TOP_K], heat)
+        found, wanted = _scores(found, (port.reference.taps | port.usable)[HEAT]), _scores(port.reference.taps[TOP_K], heat)
     return check_close(found, wanted, tolerances.LARGE)
 
 

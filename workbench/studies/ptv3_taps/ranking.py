@@ -26,7 +26,7 @@ def gains(port: Taps) -> dict[str, Row]:
     }
     found = {}
     for name, (graph, outputs) in branches.items():
-        if graph and all(np.isfinite(port.usable.get(tap, exact[tap])).all() for tap in graph):
+        if graph and all(np.isfinite((exact | port.usable)[tap]).all() for tap in graph):
             for tap, gain in progress.track(_gains(port, graph, exact, outputs), "ranking", len(graph)):
                 found[tap] = {"gain": gain, "gain_of": name}
     return found

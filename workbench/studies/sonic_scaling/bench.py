@@ -73,9 +73,9 @@ class Bench:
         rate = batch * 1e3 / tick_ms
         row |= {"ms_per_tick": tick_ms, "median_ms": measured.timing.median_ms}
         row |= {"env_steps_per_s": rate, "envs_at_50hz": int(rate / 50)}
-        row["tflops"] = self.work(batch).flops / tick_ms / 1e9
+        row["tflops"] = tflops = self.work(batch).flops / tick_ms / 1e9
         if self.ceilings:
-            row["share_of_matmul_ceiling"] = row["tflops"] / self.ceilings.rate(self.labels["dtype"])
+            row["share_of_matmul_ceiling"] = tflops / self.ceilings.rate(self.labels["dtype"])
         if self.engine.session.device.kind == "cuda" and hasattr(self.engine, "cpu_nodes"):
             nodes = getattr(trace, "cpu_nodes", self.engine.cpu_nodes)
             row |= {"cpu_nodes": ", ".join(nodes or ()) or None, "cuda_graph": getattr(trace, "cuda_graph", False)}
