@@ -257,7 +257,8 @@ class _Comparison:
             self.tested.notes.append(RunWarning("no_taps", text))
         if self.look_closer and self.activations != emulation.REORDERED:
             compared = {row["tap"]: row for row in rows if row["status"] == "ok"}
-            for tap, reason in self.reference.lookalikes({tap: pairs[tap].data for tap in compared}).items():
+            made = {tap: pairs[tap].data if (x := pairs[tap].with_padding) is None else x for tap in compared}
+            for tap, reason in self.reference.lookalikes(made).items():
                 read = {pairs[name].index for name in graphs.nearest(self.graph, tap, compared)}
                 if pairs[tap].index not in read:  # or else it is folded into that value, and its own input is unknown
                     compared[tap] |= {"status": "wrong", "reason": reason}

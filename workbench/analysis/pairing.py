@@ -36,6 +36,7 @@ class Pair:
     is_named: bool = False  # by the port, or shown by a trial
     agrees: bool = False
     rival: "Pair | None" = None  # the value that has the tap's name and shape, where another agrees instead
+    with_padding: np.ndarray | None = None  # as the port made it. `data` has the reference's values there
 
 
 class Sample:
@@ -123,7 +124,8 @@ class Finder:
             if found and min(found)[0] <= limit:
                 error, index, layout = min(found)
                 self.used[self.values[index].data.shape, x.shape] = layout
-                return Pair(index, self._taken(tap, index, layout, x), error, agrees=True, rival=named)
+                made = layout.take(self.values[index].data, x.shape)
+                return Pair(index, self._unpadded(tap, made, x), error, agrees=True, rival=named, with_padding=made)
 
         def is_free(index: int) -> bool:
             is_fused = self.values[index].data.size >= 2 * x.size  # so that it holds other taps too
@@ -148,13 +150,14 @@ class Finder:
         layout = found[chosen] if chosen else self.used.get((data.shape, x.shape), found[0])
         if data.shape == x.shape and not chosen:
             layout = found[0]
-        own = self._unpadded(tap, layout.take(data, x.shape), x)
+        made = layout.take(data, x.shape)
+        own = self._unpadded(tap, made, x)
         error = sample.error(own)
         agrees = error <= self.limits[tap]
         if agrees:
             self.used[data.shape, x.shape] = layout
         plain = Pair(index, data, float(errors[0]), is_named=True) if chosen and data.shape == x.shape else None
-        return Pair(index, own, error, is_named=True, agrees=agrees, rival=plain)
+        return Pair(index, own, error, is_named=True, agrees=agrees, rival=plain, with_padding=made)
 
     def _taken(self, tap: str, index: int, layout: Layout, x: np.ndarray) -> np.ndarray:
         return self._unpadded(tap, layout.take(self.values[index].data, x.shape), x)

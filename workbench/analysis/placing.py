@@ -21,6 +21,7 @@ MOST_TAPS = 12  # at the start of a span, that are tried
 MOST_VALUES = 8  # of the port's, for each
 MOST_TRIALS = 64
 LOOK_AHEAD = 12  # taps after the one that is tried
+BEYOND = 2  # of which these may lie after the span
 BETTER = 3  # times, that a later tap must then agree
 
 
@@ -98,12 +99,14 @@ class Placer:
         return any(self.expected[read] is self.expected[tap] for read in self.graph.get(tap, ()))
 
     def _mends(self, tried: str, pair: Pair, span: list[str]) -> bool:
-        """Tell whether a later tap of the span agrees once the reference goes on from that value."""
+        """Tell whether a later tap agrees once the reference goes on from that value."""
         if pair.data.shape != self.expected[tried].shape:
             return False
         reads_it = graphs.downstream(self.graph, [tried])
-        later = [tap for tap in span if tap in reads_it and tap != tried]
-        later = [tap for tap in later if not self._passes_on(tap) or self.origins[tap].is_output][:LOOK_AHEAD]
+        telling = [tap for tap in self.origins if tap in reads_it and tap != tried]
+        telling = [tap for tap in telling if not self._passes_on(tap) or self.origins[tap].is_output]
+        beyond = [tap for tap in telling if self.order[tap] > self.order[span[-1]]]  # its end may have no true partner
+        later = [*(tap for tap in telling if tap in span), *beyond[:BEYOND]][:LOOK_AHEAD]
         mended = []
 
         def visit(tap: str, origin: Origin, x: np.ndarray) -> np.ndarray | None:
