@@ -200,7 +200,8 @@ class Finder:
         for index in indices:
             data = self.values[index].data
             key = tuple(float(f"{moment:.4g}") for moment in _moments(data))
-            if key not in kept or (self.values[kept[key]].data.shape, shape) not in self.used:
+            earlier = self.values[kept[key]].data.shape if key in kept else None
+            if earlier != shape and (earlier, shape) not in self.used:
                 kept[key] = index
         return list(kept.values())
 

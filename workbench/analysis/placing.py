@@ -19,6 +19,7 @@ from workbench.core.record import Row
 
 MOST_TAPS = 12  # at the start of a span, that are tried
 MOST_VALUES = 8  # of the port's, for each
+NEXT = 3  # of which those that the port makes next come first, however unlike the tap they are
 MOST_TRIALS = 64
 LOOK_AHEAD = 12  # taps after the one that is tried
 BEYOND = 2  # of which these may lie after the span
@@ -92,8 +93,8 @@ class Placer:
         module = self.origins[tap].made_by
         hinted = [i for i in free if f".{module}".endswith(f".{self.finder.values[i].module}")][-1:]
         others = [i for i in self.finder.distinct(free[: 8 * MOST_VALUES], x.shape) if i not in hinted]
-        ranked = self.finder.guesses(tap, x, others[: 2 * MOST_VALUES])
-        return [*self.finder.guesses(tap, x, hinted), *ranked][:MOST_VALUES]
+        groups = hinted, others[:NEXT], others[NEXT : 2 * MOST_VALUES]
+        return [pair for group in groups for pair in self.finder.guesses(tap, x, group)][:MOST_VALUES]
 
     def _passes_on(self, tap: str) -> bool:
         return any(self.expected[read] is self.expected[tap] for read in self.graph.get(tap, ()))
