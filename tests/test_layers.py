@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 
 from support import ROOT
 
@@ -25,6 +26,13 @@ def imported(module):
                 yield member if member in MODULES else node.module
 
 
+def named(module):
+    """Those whose name, or whose package's, stands in a string, as for `importlib.import_module`."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Constant) and (found := re.fullmatch(r"(workbench(\.\w+)+)[.:]?\w*", str(node.value))):
+            yield found[1]
+
+
 def imports(module):
     return {name for name in imported(module) if name.partition(".")[0] == "workbench"} - {module}
 
@@ -41,9 +49,14 @@ def test_every_module_is_in_a_layer_and_imports_none_above_it():
     inner = MODULES.keys() - ENTRY_POINTS
     assert [(name, other) for name in inner for other in imports(name) if other not in inner] == []
     assert [(name, other) for name in inner for other in imports(name) if layer(other) > layer(name)] == []
+    by_name = [(name, other) for name in inner for other in named(name)]
+    assert len(by_name) > 10
+    assert [(name, other) for name, other in by_name if layer(other) > layer(name)] == []
 
 
 def test_the_core_and_the_calls_know_no_framework():
     plain = [name for name in MODULES.keys() - ENTRY_POINTS if LAYERS[layer(name)] in ("core", "analysis")]
     known = [(name, other) for name in plain for other in imported(name) if FRAMEWORKS & set(other.split("."))]
     assert known == []
+    by_name = {name for name in plain for other in named(name) if FRAMEWORKS & set(other.split("."))}
+    assert by_name == {"workbench.analysis.deployment"}  # whose job is to make torchao's and onnxruntime's models

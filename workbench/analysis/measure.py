@@ -17,10 +17,11 @@ from workbench.core.errors import RunWarning, WorkbenchError
 from workbench.core.host import progress
 from workbench.core.interleave import Comparison
 from workbench.core.record import Row
+from workbench.core.registry import COUNTERS
 from workbench.core.result import About, Result
 from workbench.core.roofline import Ceilings, Floor
 from workbench.core.rows import as_headline, make_row
-from workbench.core.session import COUNTERS, Session
+from workbench.core.session import Session
 from workbench.core.timing import Timing, time_replays
 from workbench.core.trace import Trace
 from workbench.core.work import Work

@@ -6,15 +6,12 @@ import datetime
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from workbench.core import wording
+from workbench.core import registry, wording
 from workbench.core.host.hardware import Device
 from workbench.core.record import Row
 
 if TYPE_CHECKING:
     from workbench.core.display import Table
-
-# Named and not imported, as the back ends are: matplotlib takes a second to load, and most scripts draw nothing.
-PLOTS = "workbench.report.result_plots"
 
 
 def _now() -> datetime.datetime:
@@ -57,7 +54,7 @@ class Result:
 
     def plot(self) -> Any:
         """Return a matplotlib figure, or None where there is nothing to draw."""
-        return importlib.import_module(PLOTS).draw(self)
+        return importlib.import_module(registry.DRAWERS[-1]).draw(self)
 
     def rows(self) -> list[Row]:
         """Return the rows that `run.add` records. The first is the result's own."""

@@ -3,14 +3,12 @@
 import atexit
 import contextlib
 import contextvars
-import importlib
 import inspect
 import itertools
 import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,24 +16,11 @@ import psutil
 
 from workbench.core import arrays, measured, roofline
 from workbench.core.errors import WorkbenchError, nearest, one_line, require
-from workbench.core.host import hardware, lock
+from workbench.core.host import hardware, lock, nvml
+from workbench.core.registry import BACKENDS, COUNTERS
 from workbench.core.trace import Trace, by_position, in_order
 from workbench.core.work import Work
 
-# framework: (its session class, the kinds of device that it can use). The extra has the framework's name.
-BACKENDS: dict[str, tuple[str, tuple[str, ...]]] = {
-    "torch": ("workbench.backends.torch.session:TorchSession", ("cuda", "cpu")),
-    "jax": ("workbench.backends.jax.session:JaxSession", ("cuda", "cpu")),
-    "ttnn": ("workbench.backends.ttnn.session:TtnnSession", ("tt",)),
-    "onnxruntime": ("workbench.backends.onnx.session:OrtSession", ("cuda", "cpu")),
-}
-# framework: the module whose `count_on(session, fn, inputs)` gives a `Work`
-COUNTERS = {
-    "torch": "workbench.backends.torch.count",
-    "jax": "workbench.backends.jax.count",
-    "ttnn": "workbench.backends.ttnn.count",
-    "onnxruntime": "workbench.backends.onnx.count",
-}
 TT_OPTIONS = ("target", "trace_region_mb", "l1_small_size", "command_queues")
 BUSY_PERCENT = 30  # of a CPU
 
@@ -198,13 +183,13 @@ class Session:
     def throttle_counters(self) -> dict[str, int]:
         """Counters, by cause, that rise while the device is being slowed."""
         if self.device.kind == "cuda":
-            return _nvml().throttle_counters(self.device.facts["uuid"])
+            return nvml.throttle_counters(self.device.facts["uuid"])
         return hardware.cpu_throttle_counters() if self.device.kind == "cpu" else {}
 
     def is_quiet(self) -> bool:
         """Whether it is known that no other work has the device now."""
         if self.device.kind == "cuda":
-            return _nvml().is_idle(self.device.facts["uuid"])
+            return nvml.is_idle(self.device.facts["uuid"])
         return self.device.kind != "cpu" or _others_cpu_percent() <= BUSY_PERCENT
 
     def observers(self) -> list[str]:
@@ -260,10 +245,6 @@ def _others_cpu_percent(seconds: float = 0.1) -> float:
     start = time.process_time()
     whole = psutil.cpu_percent(seconds)
     return whole - 100 * (time.process_time() - start) / seconds / (os.cpu_count() or 1)
-
-
-def _nvml() -> ModuleType:
-    return importlib.import_module("workbench.backends.nvml")
 
 
 def _session_class(framework: str) -> type[Session]:

@@ -185,10 +185,6 @@ class Work:
         return _totals((cost.dtype, cost.flops) for cost in self.costs)
 
     @property
-    def flops_by_op(self) -> dict[str, int]:
-        return _totals((cost.op, cost.flops) for cost in self.costs)
-
-    @property
     def dtype(self) -> str | None:
         """The format that does most of the products, or, where there are none, that holds most of the weights."""
         shares = self.flops_by_dtype or self.bytes_by(lambda cost, _: cost.dtype)
@@ -197,16 +193,6 @@ class Work:
     def bytes_by(self, label: Callable[[OpCost, str], str]) -> dict[str, int]:
         """`total_bytes`, split by `label(op, the weight's name)`, largest first."""
         return _totals((label(cost, name), n) for cost in self.costs for name, n in cost.weights.items())
-
-    @property
-    def bytes_by_module(self) -> dict[str, int]:
-        """By the top-level module; "" is the model's own weights."""
-
-        def down_to(depth: int) -> dict[str, int]:
-            return self.bytes_by(lambda _, name: ".".join(name.split(".")[:-1][:depth]))
-
-        top = down_to(1)
-        return top if len(top) > 1 else down_to(2)  # a wrapper with one child says nothing
 
     def floor(self, ceilings: Ceilings | str) -> Floor:
         """The floor and the unfused estimate, at `ceilings` or on the card of that name in params/devices/."""

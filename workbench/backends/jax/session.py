@@ -11,10 +11,9 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from workbench.backends import nvml
 from workbench.core import arrays
 from workbench.core.errors import WorkbenchError, one_line
-from workbench.core.host import hardware
+from workbench.core.host import hardware, nvml
 from workbench.core.session import Session
 from workbench.core.trace import Trace
 

@@ -12,12 +12,12 @@ import numpy as np
 import onnx  # noqa: F401  # first: under conda, onnxruntime's wheel would load a libstdc++ that is too old for torch
 import onnxruntime as ort
 
-from workbench.backends import nvml
 from workbench.backends.onnx import ceilings, loading
 from workbench.backends.onnx import providers as ort_providers
 from workbench.backends.onnx.providers import CPU, CUDA, TENSORRT
 from workbench.core import arrays
 from workbench.core.errors import RunWarning, WorkbenchError, one_line
+from workbench.core.host import nvml
 from workbench.core.session import Session
 from workbench.core.trace import Trace
 

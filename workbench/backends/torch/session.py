@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.backends import nvml
 from workbench.backends.torch import ceilings, cpu_products, cuda_graphs
 from workbench.backends.torch.float32 import Flags, float32_precision
 from workbench.core import arrays
 from workbench.core.errors import RunWarning, WorkbenchError
-from workbench.core.host import hardware
+from workbench.core.host import hardware, nvml
 from workbench.core.session import Session
 from workbench.core.trace import Trace
 

@@ -23,13 +23,12 @@ from papermill.parameterize import parameterize_notebook
 
 from workbench.core import record
 from workbench.core.errors import WorkbenchError, one_line
-from workbench.core.host import progress
+from workbench.core.host import files, progress
 from workbench.report import page
 from workbench.runner import parameters
 from workbench.runner.jupyter import kernel
 
 GRACE_S = 5
-EDITION = 2  # in the metadata of a study's notebook
 
 
 # A kernel's control thread still answers the request to shut down while its main thread, at exit, closes the sockets.
@@ -104,11 +103,11 @@ def execute(notebook: Any, path: Path, given: Mapping[str, Any], kernel_name: st
 
 
 def _require_current(notebook: Any, path: Path) -> None:
-    """Refuse a copy of a study whose cells use names that its package no longer has."""
+    """Refuse a copy of a shipped notebook whose cells use names that its study no longer has."""
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
-    studies = "denoise|pi05_views|sonic_scaling|ptv3_taps|conv_slices|your_model"
-    is_a_study = "workbench.studies" in code and re.search(rf"start_run\(.({studies}).,", code)
-    if is_a_study and notebook.metadata.get("workbench", {}).get("edition") != EDITION:
+    study = re.search(r"start_run\(.(\w+)., (?!wb\.)\w+\.Params", code)
+    shipped = files.shipped("notebooks") / f"{study and study[1]}.ipynb"
+    if shipped.is_file() and notebook.metadata.get("workbench") != nbformat.read(shipped, 4).metadata.workbench:
         raise WorkbenchError(
             f"{path.name} is a copy of an earlier release's notebook: "
             "run workbench init in a new folder, and move your changes into its notebook"

@@ -90,7 +90,10 @@ def _chained(port: Taps, tap: str) -> Check:
     found, wanted = port.chained[tap], port.expected[tap]
     if tap == TOP_K:
         heat = port.reference.taps[HEAT]
-        found, wanted = _scores(found, (port.reference.taps | port.usable)[HEAT]), _scores(port.reference.taps[TOP_K], heat)
+        found, wanted = (
+            _scores(found, (port.reference.taps | port.usable)[HEAT]),
+            _scores(port.reference.taps[TOP_K], heat),
+        )
     return check_close(found, wanted, tolerances.LARGE)
 
 

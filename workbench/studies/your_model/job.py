@@ -16,8 +16,9 @@ from workbench.core import targets, wording
 from workbench.core.errors import WorkbenchError, require
 from workbench.core.host import files, settings
 from workbench.core.policy import Policy, read_policy
+from workbench.core.registry import BACKENDS
 from workbench.core.roofline import Card
-from workbench.core.session import BACKENDS, Session, open_session
+from workbench.core.session import Session, open_session
 from workbench.runner import factories, ports
 from workbench.runner.factories import Point
 from workbench.runner.parameters import Live, value_of
