@@ -167,7 +167,10 @@ class _Comparison:
             start = min((pairs[read].index for read in graphs.nearest(self.graph, tap, agreeing)), default=-1)
             ops = [self.values[i] for i in range(start + 1, pair.index + 1) if i not in paired or i == pair.index]
             lowest = fidelities.lowest(op.fidelity for op in ops) or "HiFi4"
-            found[tap] = (False, lowest) if by_op else (bool(ops) and all(op.in_float32 for op in ops), usual[1])
+            unpaired = set(graphs.reached(self.graph, tap, lambda name: name not in agreeing)) - agreeing
+            hides_a_matrix = any(self.origins[name].made_by in self._matrices for name in unpaired)
+            in_float32 = bool(ops) and all(op.in_float32 for op in ops) and not hides_a_matrix
+            found[tap] = (False, lowest) if by_op else (in_float32, usual[1])
         return found
 
     # Judging.
@@ -240,7 +243,8 @@ class _Comparison:
                 return dataclasses.replace(first, reason="")
             return dataclasses.replace(first, fields=first.fields | {"swayed": True})
         is_table = self.activations in ("bf16", "fp16") and self.reference.rounds_each_op and tap not in self.dependent
-        if is_table and np.array_equal(local, emulated) and check_close(found, local, usual):
+        is_near = first.error <= usual and (errors_of(found, local).worst_row or 0) <= tolerances.SLICE_FACTOR * usual
+        if is_table and is_near and np.array_equal(local, emulated):
             return Judged(first.error, usual, "", first.fields | {"limit": usual})  # a model may compute it in 16 bits
         return first
 
@@ -288,7 +292,8 @@ class _Comparison:
             elif doubt := self._why_innocent(tap, pairs, following, own, freed):
                 rows[tap] = self._row(tap, None, None) | doubt
                 for later in following:  # one that only hands it on agrees with nothing but itself
-                    if self.expected[later] is self.expected[tap] and pairs[later].index == pairs[tap].index:
+                    is_same = self.expected[later] is self.expected[tap] and pairs[later].index == pairs[tap].index
+                    if is_same and later not in suspects:
                         rows[later] = self._row(later, None, None) | doubt
         return list(rows.values())
 
@@ -348,11 +353,15 @@ class _Comparison:
     @functools.cached_property
     def dependent(self) -> set[str]:
         """The taps that are no mere table of positions: they come from a float input, or from a matrix."""
-        matrices = {name.rpartition(".")[0] for name, weight in self.reference.weights().items() if weight.is_matrix}
-        starts = {tap for tap, origin in self.origins.items() if origin.made_by in matrices}
+        starts = {tap for tap, origin in self.origins.items() if origin.made_by in self._matrices}
         inputs = [tap for tap, origin in self.origins.items() if origin.module == ROOT and origin.is_input]
         starts.update(tap for tap in inputs if self.expected[tap].dtype.kind == "f")
         return graphs.downstream(self.graph, starts) if inputs else set(self.origins)
+
+    @functools.cached_property
+    def _matrices(self) -> set[str]:
+        """The modules that hold one."""
+        return {name.rpartition(".")[0] for name, weight in self.reference.weights().items() if weight.is_matrix}
 
     @functools.cached_property
     def _decisions(self) -> set[str]:

@@ -89,11 +89,9 @@ def tap_rows(port: Taps, checked: "PortCheck | None") -> list[Row]:
 def _chained(port: Taps, tap: str) -> Check:
     found, wanted = port.chained[tap], port.expected[tap]
     if tap == TOP_K:
-        heat = port.reference.taps[HEAT]
-        found, wanted = (
-            _scores(found, (port.reference.taps | port.usable)[HEAT]),
-            _scores(port.reference.taps[TOP_K], heat),
-        )
+        exact = port.reference.taps
+        found = _scores(found, (exact | port.usable)[HEAT])
+        wanted = _scores(exact[TOP_K], exact[HEAT])
     return check_close(found, wanted, tolerances.LARGE)
 
 
