@@ -115,7 +115,8 @@ class _Comparison:
 
     def _agreeing_errors(self) -> dict[str, float]:
         """Let a partner err as the whole emulation does up to there. The model's inputs need none."""
-        least = self._least_error((False, self.tested.fidelity))
+        lowest = fidelities.lowest([self.tested.fidelity, *(value.fidelity for value in self.values)])
+        least = self._least_error((False, lowest))
         errors = {tap: least for tap, origin in self.origins.items() if origin.module != ROOT or origin.is_output}
 
         def note(tap: str, x: np.ndarray) -> None:
@@ -285,17 +286,21 @@ class _Comparison:
         before = {read for tap in suspects for read in graphs.nearest(self.graph, tap, following)}
         unsure = {tap for tap in before if following[tap].error > following[tap].limit / 3}
         freed = suspects | unsure | {tap for tap in following if not pairs[tap].agrees}
+        handed_on = {tap: self._handed_on(tap, pairs) for tap in suspects}
+        freed = freed.union(*handed_on.values())
         own = self.judge(pairs, freed)
         for tap in suspects & own.keys():
             if not own[tap].reason:
                 rows[tap] = self._row(tap, pairs[tap], own[tap])
             elif doubt := self._why_innocent(tap, pairs, following, own, freed):
-                rows[tap] = self._row(tap, None, None) | doubt
-                for later in following:  # one that only hands it on agrees with nothing but itself
-                    is_same = self.expected[later] is self.expected[tap] and pairs[later].index == pairs[tap].index
-                    if is_same and later not in suspects:
-                        rows[later] = self._row(later, None, None) | doubt
+                for name in {tap} | (handed_on[tap] - suspects):  # which agree with nothing but it
+                    rows[name] = self._row(name, None, None) | doubt
         return list(rows.values())
+
+    def _handed_on(self, tap: str, pairs: Mapping[str, Pair]) -> set[str]:
+        """Return the taps that are the same tensor, and have the same partner."""
+        same = (name for name in pairs if self.expected[name] is self.expected[tap])
+        return {name for name in same if pairs[name].index == pairs[tap].index}
 
     def _why_innocent(
         self,

@@ -41,6 +41,14 @@ class TtnnAdapter(FunctionAdapter):
             trace.build(inputs, None, verify=True)
         return trace
 
+    def outputs(self, trace: Trace | None = None) -> Arrays | None:
+        """Give `from_device` a replay's own tensors, and not the host's copies of them."""
+        if trace is None or not (self.from_device and self.has_values):
+            return super().outputs(trace)
+        with self.explained():
+            trace.replay()
+            return self.read(trace.outputs)
+
     def zeros(self) -> Arrays:
         with self.running():
             return self.read(self(*self.inputs()))

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -18,6 +19,9 @@ from workbench.core import arrays, fidelity
 from workbench.core.work import OpCost
 
 Tap = Callable[[str, Any], object]
+
+# Their default exponential is approximate. On the simulator they have an error of 1% to 2.5%, as a product at LoFi has.
+APPROXIMATES = re.compile("softmax|scaled_dot_product_attention")
 
 
 class Recorder:
@@ -64,6 +68,8 @@ class Recorder:
             used = [cost.fidelity for cost in costs if cost.flops and cost.details.get("call") == name]
             if len(used) != len(calls):
                 used = [fidelity.lowest(used)] * len(calls)
+            if APPROXIMATES.search(name):
+                used = ["LoFi"] * len(calls)
             for own, values in zip(used, calls, strict=True):
                 for value in values:
                     value.fidelity = own or "HiFi4"
