@@ -95,7 +95,7 @@ def test_the_finding_leads_with_the_point_of_a_sweep_that_is_wrong(tmp_path):
 
     run = your_models.run_notebook(tmp_path, model=model, port=port, sweep="length=4,12")
     assert run["status"] == "failed"
-    assert "wrong at length=12: the first bad tap is last (input)" in headline.lead(run["finding"])[0]
+    assert "fails at length=12: the first bad tap is last (input)" in headline.lead(run["finding"])[0]
 
 
 UNITS = torch.tensor([200, 200, 200, 1, 1, 1, 0.03])

@@ -274,7 +274,7 @@ def test_the_pi05_study_runs_the_checkpoints_horizon(tmp_path):
 def test_the_ptv3_study_fills_the_checkpoints_voxels(tmp_path):
     def voxels(folder):
         values = defaults("ptv3_taps", out=tmp_path, checkpoint=folder, crop=4, device="cpu", threads=1)
-        return ptv3_taps.prepare(wb.start_run("ptv3_taps", ptv3_taps.Params, values)).frame.counts[0]
+        return ptv3_taps.prepare(wb.start_run("ptv3_taps", ptv3_taps.Params, values)).setup.frame.counts[0]
 
     coarse = voxels(release(tmp_path, 512))
     assert voxels(release(tmp_path, 1024, NUSCENES)) > 1.2 * coarse

@@ -95,14 +95,14 @@ def test_a_dry_run_from_a_wheel_needs_no_framework_and_no_plug_in(tmp_path):
 
 @pytest.mark.slow
 def test_the_documented_port(tmp_path, monkeypatch):
-    (tmp_path / "my_port.py").write_text(examples("studies")[0])
+    (tmp_path / "my_denoise.py").write_text(examples("studies")[0])
     monkeypatch.syspath_prepend(tmp_path)
-    result = run_cells("denoise", tmp_path, device="cpu", size="tiny", port="my_port:Port")
+    result = run_cells("denoise", tmp_path, device="cpu", size="tiny", port="my_denoise:Port")
     (row,) = result.record["rows"]
-    assert (result.code, result.record["implementation"]) == (0, "my_port:Port")
+    assert (result.code, result.record["implementation"]) == (0, "my_denoise:Port")
     assert row["total_bytes"] == 4 * 2 * 96 * 128 * 4  # steps, matrices, their size, bytes a value
-    assert "my_port:Port" in result.record["finding"]
-    assert json.loads(next(tmp_path.glob("bench_*.json")).read_text())["implementation"] == "my_port:Port"
+    assert "my_denoise:Port" in result.record["finding"]
+    assert json.loads(next(tmp_path.glob("bench_*.json")).read_text())["implementation"] == "my_denoise:Port"
 
 
 @pytest.mark.slow

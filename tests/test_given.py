@@ -101,7 +101,7 @@ def test_a_shipped_method_goes_through_the_five_calls(case):
     assert place in set(wb.profile(method, data[0], passes=1).ops.module)
     assert wb.check_port(method, copy.deepcopy(method), data=data).verdict == "right"
     assert wb.check_port(method, faulty, data=data).first_bad == place
-    assert wb.search_precision(method, data, error_budget=0.3, target="p150").verdict == "met"
+    assert wb.search_precision(method, data, error_budget=0.3, target="p150", formats="bf16,bfp8_b").verdict == "met"
     assert not getattr(method.__self__, "actions", ())
 
 

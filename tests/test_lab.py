@@ -97,7 +97,7 @@ def test_a_days_work(home):
         assert [(run["status"], run["params"]["version"]) for run in (first, second)] == [("ok", "n16"), ("ok", "n15")]
         assert not locked()
         report = (folder / "report.html").read_text()
-        assert (report.count("<img"), "Count the work" in report, "N1.6" in report) == (6, True, False)
+        assert (report.count("<img"), "Check it, and time it" in report, "N1.6" in report) == (6, True, False)
         assert "version = 'n15'" in "".join(json.loads((folder / "notebook.ipynb").read_text())["cells"][1]["source"])
         assert lab.page.locator(".jp-OutputArea-output table, .jp-OutputArea-output p.note").count()
 

@@ -146,11 +146,11 @@ def test_a_replay_that_ignores_its_inputs_is_wrong(start, monkeypatch):
     assert wrong(live(*start()))[0] == "encoder.embedding"
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bfp4_b"])
-def test_an_emulated_format_says_so_and_has_no_time(start, dtype):
+@pytest.mark.parametrize(("dtype", "lost"), [("fp16", []), ("bfp4_b", ["pred_probs"])])
+def test_an_emulated_format_says_so_and_has_no_time(start, dtype, lost):
     run, reference = start(dtype=dtype, margin=100)
     comparison = live(run, reference)
-    assert wrong(comparison) == []
+    assert (wrong(comparison), comparison.checked.first_bad) == (lost, None)  # four bits leave no answer, by no fault
     assert {row["numerics"] for row in comparison.rows} == {"emulated"}
     assert comparison.report["replay_taps_s"] is comparison.port.trace is None
 

@@ -13,7 +13,7 @@ import workbench as wb
 from workbench.core import kept, record
 from workbench.runner.remote import hosts, suite
 from workbench.studies import denoise
-from workbench.studies.conv_slices import shapes
+from workbench.studies.conv_slices import sources
 from workbench.studies.denoise import tables
 
 STORED = ROOT / "tests/stored"
@@ -74,7 +74,7 @@ def test_a_data_sheet(tmp_path, monkeypatch):
 def test_the_other_files_of_params():
     opened = {
         "tables": tables.read(STORED / "params/tables.yaml").model_dump(mode="json"),
-        "shapes": {name: x.model_dump() for name, x in shapes.read(STORED / "params/shapes.yaml").items()},
+        "shapes": {name: x.model_dump() for name, x in sources.read(str(STORED / "params/shapes.yaml")).items()},
         "suite": suite.read(STORED / "params/suite.yaml").model_dump(mode="json"),
         "denoise": denoise.Params.parse(defaults("denoise", **raw("params/denoise.yaml"))).model_dump(mode="json"),
     }

@@ -355,7 +355,7 @@ def test_compiled_modules_are_tapped(judge, how):
         return model
 
     found = judge(blocks, compiled)
-    assert found.right and len(found.compared) == len(found.taps) > 12
+    assert found.right and len(found.compared) == len(found.taps) - 1 > 12  # all but the model's input
     assert judge(blocks, lambda model: compiled(changed(lambda m: m[1].conv.weight.neg_())(model))).blamed == "1.conv"
 
 

@@ -1,6 +1,7 @@
 """What goes wrong on a GPU and not on a CPU, as far as the stub can show it. It stands for two H100s."""
 
 import collections
+import copy
 import json
 import subprocess
 import sys
@@ -25,8 +26,8 @@ from workbench.runner import sweep
 from workbench.runner.worker import WorkerFailed
 from workbench.studies.conv_slices import torch_builder
 from workbench.tools import doctor
-from workbench.tools.selftest import basics
 
+STREAMS = 32  # that torch hands out in rotation
 X = np.ones((64, 64), np.float32)
 TINY = {"size": "tiny", "warmup": 1, "reps": 3}
 PI05 = TINY | {"views": "1", "ablate": False, "calibration_samples": 1, "accuracy_samples": 1}
@@ -44,7 +45,7 @@ def cache(monkeypatch, tmp_path):
 
 def outlive_its_stream(gpu):
     first = gpu.capture(torch.matmul, X, X, verify=False)
-    for _ in range(basics.STREAMS):
+    for _ in range(STREAMS):
         gpu.capture(torch.matmul, X, X, verify=False).release()
     torch.cuda.empty_cache()
     return first.replay()
@@ -235,6 +236,8 @@ def test_a_time_after_a_profile_says_that_cupti_is_attached(gpu, monkeypatch):
 
 def test_the_advice_after_a_hang_resets_only_that_gpu(monkeypatch, tmp_path):
     class Hung(InlineWorker):
+        device = None
+
         def call(self, config, timeout_s):
             raise WorkerFailed("timeout", "no result")
 
@@ -259,10 +262,10 @@ def test_a_warm_up_lasts_until_the_clocks_have_risen(gpu, monkeypatch):
     assert time.perf_counter() - start >= 0.05
 
 
-@pytest.mark.parametrize("part", [basics.torch_formats, basics.graphs])
-def test_the_self_test_finds_that_this_gpu_computes_nothing(part, tmp_path):
-    check = part(hardware.resolve("cuda"), tmp_path)
-    assert (check.passed, check.rel_l2) == (False, 1)
+def test_a_check_finds_that_this_gpu_computes_nothing():
+    model = torch.nn.Linear(64, 64)
+    checked = wb.check_port(model, copy.deepcopy(model).cuda(), torch.randn(8, 64))
+    assert (checked.verdict, checked.check.rel_l2) == ("wrong", 1)
 
 
 def test_a_module_with_only_cpu_kernels_runs_there_and_says_so(study):
@@ -343,7 +346,7 @@ def test_the_users_own_graph_survives_a_call():
         x @ x.T
     with torch.cuda.graph(graph, stream=stream):
         y = x @ x.T
-    for _ in range(basics.STREAMS):
+    for _ in range(STREAMS):
         cuda_graphs.capture(lambda: x @ x.T)
     measure(nn.Linear(64, 64).cuda(), x)
     graph.replay()
@@ -400,5 +403,6 @@ def test_a_capture_that_runs_other_kernels_says_so():
 
 
 def test_a_search_plans_for_the_gpu_in_hand():
-    found = wb.search_precision(nn.Linear(64, 64).cuda(), list(torch.randn(4, 8, 64)), error_budget=0.1)
+    data = [torch.randn(rows, 64) for rows in range(4, 8)]  # on the stub, only their shapes tell them apart
+    found = wb.search_precision(nn.Linear(64, 64).cuda(), data, error_budget=0.1)
     assert "H100" in found.about.device.name

@@ -226,6 +226,7 @@ def predict(
     from_device: Callable[[Any], Any] | None = None,
     check: PortCheck | Check | None = None,
     work: Work | None = None,
+    ceilings: roofline.Ceilings | None = None,
     cold: bool = False,
     device: Any = None,
     session: Session | None = None,
@@ -251,7 +252,7 @@ def predict(
     check: the result of `wb.check_port` or `wb.check_close`. What that found wrong gets no "yes".
     cold: whether the caches are emptied between calls, so that a small model's weights cannot stay on chip.
     device, session, framework: where a function is counted, as for `wb.measure`.
-    warmup, reps, budget_s, warm_with: they change nothing here, and let one set of options serve both calls.
+    warmup, reps, budget_s, warm_with, ceilings: they change nothing here, and let one set of options serve both calls.
     name: what to call the model.
     """
     if hz is not None and not hz > 0:

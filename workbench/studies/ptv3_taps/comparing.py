@@ -72,7 +72,7 @@ def tap_rows(port: Taps, checked: "PortCheck | None") -> list[Row]:
             row["reason"] = "the mock computes no values"
         elif tap in port.chained:
             row |= _chained(port, tap).row() | {name: layers[tap].get(name) for name in FROM_THE_CHECK}
-            if row["status"] == "skipped" and not _chained(port, tap) and "not finite" not in row["reason"]:
+            if _was_passed_over(port, layers[tap]) and not _chained(port, tap):
                 row |= {"status": "wrong", "reason": NOT_THAT_TAP}
         rows[tap] = row
 
@@ -84,6 +84,15 @@ def tap_rows(port: Taps, checked: "PortCheck | None") -> list[Row]:
     extra = [tap for tap in port.chained if tap not in rows]
     unknown: list[Row] = [{"tap": tap, "status": "skipped", "reason": "the reference has no such tap"} for tap in extra]
     return [row | {"numerics": port.numerics} for row in (*rows.values(), *unknown)]
+
+
+def _was_passed_over(port: Taps, layer: Row) -> bool:
+    """Tell whether the check has found no use for the tap of this name, or has taken another value in its place."""
+    if layer["status"] == "skipped":
+        return "not finite" not in layer["reason"]
+    own = port.chained[layer["tap"]]
+    taken = port.chained.get(layer["port"], own)
+    return taken is not own and not np.array_equal(taken, own)
 
 
 def _chained(port: Taps, tap: str) -> Check:
