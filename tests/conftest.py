@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -13,6 +14,17 @@ def private_machine_state(tmp_path_factory):
     """Tests never wait on a user's lock, nor leave their ceilings in a user's cache."""
     os.environ["WORKBENCH_LOCK_DIR"] = str(tmp_path_factory.mktemp("locks"))
     os.environ["WORKBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    seed_ceilings()
+
+
+def seed_ceilings():
+    """Rates that no test machine beats, so that only test_ceilings spends time on probes."""
+    from workbench.core import measured
+    from workbench.core.host import files, hardware
+
+    rates = {"read": 2000, "float32": 20, "bf16": 20, "fp16": 20, "int8": 40}
+    known = {what: vars(measured.Best(rate, trusted=True)) for what, rate in rates.items()}
+    files.write_atomic(measured._path(hardware.resolve("cpu")), json.dumps(known))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,7 +10,7 @@ import safetensors.numpy
 import yaml
 from gr00t_files import write_checkpoint
 from onnx import helper
-from support import defaults, papermill
+from support import defaults, run_cells
 from test_pi05_model import GOLDEN, golden, openpi_tree
 from test_ptv3_model import FULL, WEIGHTS, constant, export
 
@@ -285,5 +285,5 @@ def test_the_sonic_study_with_two_modes(tmp_path, monkeypatch):
     onnx.save(two_mode_encoder(monkeypatch), tmp_path / "model_encoder.onnx")
     onnx.save(standin.decoder(standin.HIDDEN["tiny"][1]), tmp_path / "model_decoder.onnx")
     quick = {"batch": 3, "repeats": 3, "max_batch": 4, "hz": 1, "device": "cpu", "engines": "ort_cpu,torch_cpu"}
-    rows = papermill("sonic_scaling", tmp_path / "runs", checkpoint=tmp_path, **quick).ok["rows"]
+    rows = run_cells("sonic_scaling", tmp_path / "runs", checkpoint=tmp_path, **quick).ok["rows"]
     assert {row["status"] for row in rows} == {"ok"}

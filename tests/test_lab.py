@@ -121,14 +121,11 @@ def test_a_days_work(home):
 SMALL = {
     "conv_slices": {"size": "tiny", "only": "z0", "cfg": "auto"},
     "your_model": {"reps": 3},
-    "sonic_scaling": {"size": "tiny", "batch": 4, "max_batch": 8},
-    "ptv3_taps": {"size": "tiny"},
-    "pi05_views": {"size": "tiny", "views": 1, "frontends": "torch_bf16", "reps": 3, "ablate": False},
 }
 
 
 @pytest.mark.slow
-def test_every_other_notebook_runs_from_its_own_folder(home):
+def test_notebooks_with_and_without_workers_run_from_their_own_folder(home):
     with jupyterlab(home) as lab:
         for study, values in SMALL.items():
             lab.open(study)

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import defaults, papermill
+from support import defaults, run_cells
 
 import workbench as wb
 from workbench.analysis import search_precision
@@ -133,13 +133,13 @@ def test_an_override_that_decides_nothing_is_named():
 
 @pytest.mark.slow
 def test_the_denoise_writes_a_policy_that_it_takes(tmp_path):
-    first = papermill("denoise", tmp_path / "a", size="tiny", dry_run=True, error_budget=0.02)
+    first = run_cells("denoise", tmp_path / "a", size="tiny", dry_run=True, error_budget=0.02)
     found = first.ok["summary"]["search"]
     assert found["rel_l2"] <= 0.02 and found["total_bytes"] < found["uniform"]["bfp8_b"]["total_bytes"]
     assert "only shows the method" in first.record["finding"]
     written = first.folder / "policy.yaml"
     assert read_policy(str(written)).overrides == {layer["layer"]: layer["dtype"] for layer in found["layers"]}
-    second = papermill("denoise", tmp_path / "b", size="tiny", dry_run=True, policy=written)
+    second = run_cells("denoise", tmp_path / "b", size="tiny", dry_run=True, policy=written)
     assert second.ok["summary"]["target_bytes"] == found["total_bytes"]
 
 

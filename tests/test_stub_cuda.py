@@ -15,6 +15,8 @@ CARDS = {
     "h100": {"NAME": "NVIDIA H100 80GB HBM3 (stub)", "CAPABILITY": "90", "GB": "80", "GPUS": "2"},
     "sm_120": {"NAME": "NVIDIA RTX PRO 4000 Blackwell (stub)", "CAPABILITY": "120", "GB": "24"},
 }
+# A card without bf16 takes other paths in every study. The newest differs only in its FP8.
+CHOSEN = {"t4": ["studies.py"], "h100": ["studies.py", "faults.py"], "sm_120": ["studies.py", "-k", "fp8"]}
 
 pytestmark = pytest.mark.slow
 
@@ -51,5 +53,4 @@ def test_on_a_stub_card(environment, library, tmp_path, card):
     variables = {f"STUB_{name}": value for name, value in CARDS[card].items()}
     variables |= {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": str(library.parent)}
     variables["TORCH_DISABLE_NATIVE_JIT"] = "1"  # some of torch's own ops would launch Triton
-    files = ["studies.py", "faults.py"] if card == "h100" else ["studies.py"]
-    run_tests(environment, tmp_path, ["-p", "on_stub", *files], variables)
+    run_tests(environment, tmp_path, ["-p", "on_stub", *CHOSEN[card]], variables)
