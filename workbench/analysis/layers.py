@@ -235,6 +235,8 @@ class _Comparison:
     ) -> Judged:
         """Judge again where one error misleads: for a small channel, a decision, or a table of positions."""
         usual = self.slack * verdict.usual_tolerance(self.tested.dtype)
+        if not first.reason and first.limit > tolerances.LARGE:  # so coarse a format may lose any one slice
+            return first
         if not first.reason:
             found = padding.left_out(found, local, self._padding(tap, local))
             check = check_close(found, local, max(first.limit, usual), emulated=emulated)

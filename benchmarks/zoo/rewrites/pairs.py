@@ -80,7 +80,7 @@ def tokens(rows: int = 1) -> torch.Tensor:
 
 
 def usual_faults(act: str, has_biases: bool) -> list[Fault]:
-    faults = [scrambled("o", "attention"), swapped("k", "v", "attention"), setting("heads", "attention", heads=2)]
+    faults = [scrambled("o", "attention"), swapped("k", "v", "attention"), setting("heads", "attention", heads=8)]
     faults += [scrambled("down", "mlp"), setting("activation", "mlp", act=act)]
     faults += [lost("n2", "n2", 1), setting("epsilon", "n1", eps=0.1)]
     return faults + ([lost("v_b", "attention"), lost("up_b", "mlp")] if has_biases else [swapped("gate", "up", "mlp")])
