@@ -27,6 +27,7 @@ def test_a_run_on_a_checkpoint(golden_run):
     assert record["weights"].startswith("checkpoint")
     assert record["summary"]["reference_max_abs"] < 1e-5
     assert record["finding"] in golden_run.stdout
+    assert list(record["outputs"]) == ["actions"]
 
     assert (timed["numerics"], len(timed["samples_ms"])) == ("native", 12)
     assert timed["x_floor"] == pytest.approx(timed["median_ms"] / timed["floor_ms"])

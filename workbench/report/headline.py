@@ -70,7 +70,8 @@ def own_row(run: Record) -> Row | None:
 def model_of(run: Record) -> str:
     """Name the models that a run's results are of, where it says so."""
     summary = run.get("summary") or {}
-    names = [summary.get("model"), summary.get("profiled"), *(row.get("model") for row in run["rows"])]
+    of_rows = [summary.get("profiled"), *(row.get("model") for row in run["rows"])]
+    names = [summary["model"]] if summary.get("model") else of_rows
     return wording.some((name for name in names if isinstance(name, str)), 3)
 
 
