@@ -162,10 +162,8 @@ def time_replays(
 
     warnings = [*trace.warnings, *sample_warnings(samples, percentile)]
     if len(samples) < reps or warmed < warmup:
-        text = (
-            f"the time limit of {budget:g} s cut the timing to {min(warmed, warmup)} of {warmup} warm-ups "
-            f"and {len(samples)} of {reps} samples"
-        )
+        warm_ups = f"{min(warmed, warmup)} of {warmup} warm-ups and " if warmup else ""
+        text = f"the time limit of {budget:g} s cut the timing to {warm_ups}{len(samples)} of {reps} samples"
         warnings.append(RunWarning("budget", text))
     if causes:
         warnings.append(
