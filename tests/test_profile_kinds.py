@@ -196,7 +196,8 @@ def test_a_real_traces_layers_are_merged_and_a_gain_has_one_figure(shared):
     assert "channels_last" not in changes and "16" not in changes  # it has no convolution, and is in bf16
 
 
-def test_quantising_comes_last_and_says_what_it_does():
+def test_quantising_comes_last_and_says_what_it_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))  # its gain is a share of the floor, which must be the real one
     model = nn.Sequential(nn.Linear(1024, 1024), nn.MaxPool1d(2), nn.Linear(512, 1024))
     profile = wb.profile(model, torch.randn(256, 1024), passes=2)
     last = profile.advice.iloc[-1]

@@ -25,7 +25,8 @@ def blocks(text, language):
 @pytest.fixture
 def example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])  # other tests have a mine.py too
+    sys.modules.pop("mine", None)
     monkeypatch.setattr(imports, "_set_aside", {})
     monkeypatch.setattr(imports, "_homes", {})
 
