@@ -194,7 +194,7 @@ def test_undecided_fails_a_run_and_a_replay_alone_proves_nothing(tmp_path):
     run.add(result)
     with pytest.raises(wb.WorkbenchError, match="status undecided"):
         run.finish("It is undecided.")
-    assert headline.three(run.record)[2].value == "undecided"
+    assert headline.summary_cards(run.record)[2].value == "undecided"
 
     assert wb.check_port(net, net, x).verdict == "not checked"
     with wb.open_session("cpu") as session:

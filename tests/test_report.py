@@ -40,7 +40,7 @@ def loaded(*rows, **changes):
     ],
 )
 def test_the_three_answers(stored, values):
-    assert [answer.value for answer in headline.three(stored)] == values
+    assert [answer.value for answer in headline.summary_cards(stored)] == values
 
 
 def test_the_lead_is_one_sentence():

@@ -246,7 +246,9 @@ def test_a_profiles_total_is_charted():
 def test_the_anonymous_site_has_the_ordinary_ones_figures(path):
     stored = runs.read(path)
     published = anonymous.Publisher().publish(stored)
-    assert [answer.value for answer in headline.three(published)] == [answer.value for answer in headline.three(stored)]
+    assert [answer.value for answer in headline.summary_cards(published)] == [
+        answer.value for answer in headline.summary_cards(stored)
+    ]
     for own, row in zip(stored["rows"], published["rows"], strict=True):
         assert record.time_ms(own) == record.time_ms(row)
         assert all(row[name] == own[name] for name in row.keys() & set(anonymous.FIGURES))

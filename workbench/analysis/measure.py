@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # these take longer to import than a small model takes to mea
     from workbench.core.display import Table
 
 COMPARISON_S = 5  # the most time that taking turns with the reference lasts, beyond its least number of pairs
-COLUMNS = "variant median_ms device_median_ms floor_ms x_floor binds unfused_ms effective_gbs".split()
+COLUMNS = "variant median_ms in_turns_ms device_median_ms floor_ms x_floor binds unfused_ms effective_gbs".split()
 SUMMARY = "dtype numerics median_ms p90_ms min_ms total_bytes flops floor_ms unfused_ms binds x_floor rel_l2".split()
 
 
@@ -71,7 +71,7 @@ class Measurement(Result):
         if self.x_floor:
             text += f", {wording.against_floor(self.row)}"
         if self.speed:
-            return f"{text}, and {self.speed.against(self._reference_name())}."
+            return f"{text}, and in turns {self.speed.against(self._reference_name())}."
         if self.reference and self.reference.row.get("median_ms"):
             other = f"{self._reference_name().capitalize()} takes {wording.timed(self.reference.row)}"
             return f"{text}. {other}; there was no time to find out which is faster."
@@ -105,7 +105,11 @@ class Measurement(Result):
     def table(self) -> Table:
         from workbench.core import display
 
-        return display.table([self.row, *([self.reference.row] if self.reference else [])], *COLUMNS)
+        rows = [self.row, *([self.reference.row] if self.reference else [])]
+        if self.speed:  # the times that the sentence's ratio is of
+            turns = self.speed.b, self.speed.a
+            rows = [row | {"in_turns_ms": timing.median_ms} for row, timing in zip(rows, turns, strict=True)]
+        return display.table(rows, *COLUMNS)
 
     def rows(self) -> list[Row]:
         own, *layers = self.check.rows() if self.check is not None else [{}]

@@ -129,7 +129,7 @@ class Profile(Result):
         if totals["x_floor"]:
             whole = math.isclose(totals["floored_ms"], self.ops.device_us.sum() / 1e3, rel_tol=0.005)
             text += " Its ops take" if whole else f" The ops that have a floor take {wording.ms(totals['floored_ms'])},"
-            text += f" {totals['x_floor']:,.2f} times their predicted floor of {wording.ms(totals['floor_ms'])}."
+            text += f" {totals['x_floor']:,.2f} times the sum of their own floors, {wording.ms(totals['floor_ms'])}."
         if self._advice:
             text += f" Most to gain: {', and then '.join(one.phrase() for one in self._advice[:2])}."
         return text

@@ -89,6 +89,8 @@ def plain(value: Any) -> Any:
 def label(row: Mapping[str, Any], key: Sequence[str]) -> str:
     """Name a row by the fields of `key`, as in "eager, batch 8"."""
     values = {name: row[name] for name in key if row.get(name) is not None}
+    if values.get("numerics") == "native":  # only an emulation needs saying
+        del values["numerics"]
     return ", ".join(value if isinstance(value, str) else f"{name} {value}" for name, value in values.items())
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import interleave, record, wording
-from workbench.core.host import files
+from workbench.core.host import files, provenance
 from workbench.core.interleave import MIN_PROCESSES
 from workbench.core.record import Record, Row
 from workbench.report import comparable, headline, legacy, profile_gate, runs
@@ -228,6 +228,14 @@ def has_same_code(a: Record, b: Record) -> bool:
         return [*code, environment.get("versions"), settings]
 
     return facts(a) == facts(b)
+
+
+def is_same_commit(a: Record, b: Record) -> bool:
+    """Tell whether two runs are of one commit, with no uncommitted change or setting that could tell them apart."""
+    commit = provenance.commit_of(a)
+    if not commit or commit.endswith("-dirty"):
+        return False
+    return has_same_code(a, b) and a["params"].get("policy") == b["params"].get("policy")
 
 
 def _unfinished(a: Record, b: Record) -> str | None:

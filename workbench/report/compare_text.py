@@ -10,6 +10,7 @@ from workbench.report.answers import Answer
 from workbench.report.compare import Verdict
 
 MOST_ROWS = 60  # of a Markdown table
+SAME_COMMIT = "Both ran the same commit, so look to the host for the cause."
 SPEEDS = {"same": "as fast as before", "ambiguous": "not clearly faster or slower"}
 
 
@@ -24,6 +25,8 @@ def finding_of(a: Record, b: Record, verdicts: list[Verdict], outputs: list[Answ
         parts.append("The two policies ran in one format, so the timed work was the same.")
         changed = [verdict for verdict in verdicts if verdict.accuracy and not verdict.a_ms]
         parts += [f"Emulated, {verdict.accuracy.partition(', ')[0]}." for verdict in changed[-1:]]
+    if tested.verdict in ("slower", "faster") and compare.is_same_commit(a, b):
+        parts.insert(1, SAME_COMMIT)
     if any(verdict.too_few for verdict in verdicts):
         parts.append(
             f"This is provisional, since under {MIN_PROCESSES} rounds a side are too few to gate on: "
@@ -69,7 +72,7 @@ def _others(verdicts: list[Verdict]) -> str:
         )
         names[kind].append(verdict.row)
     groups = [f"{wording.some(rows, 3)} {'are' if rows[1:] else 'is'} {kind}" for kind, rows in names.items()]
-    return f"Of the rest, {'; '.join(groups)}." if groups else ""
+    return f"Other rows: {'; '.join(groups)}." if groups else ""
 
 
 def state(verdict: Verdict) -> str:

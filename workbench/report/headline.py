@@ -1,4 +1,4 @@
-"""What a report leads with: one sentence, the three answers, and the main table."""
+"""What a report leads with: one sentence, three cards, and the main table."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ FLOOR = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Answer:
+class Card:
     question: str
     value: str
     detail: str = ""
@@ -29,8 +29,8 @@ def lead(finding: str | None) -> tuple[str, str]:
     return first, " ".join(rest)
 
 
-def three(run: Record) -> list[Answer]:
-    """How fast, how far from the floor, and whether it is right. Empty for a run that asks none of these."""
+def summary_cards(run: Record) -> list[Card]:
+    """Say how fast, how far from the floor, and whether it is right. Empty for a run that asks none of these."""
     row = row_of(run)
     if not row and not any(is_checked(other) for other in run["rows"]):
         return []
@@ -43,9 +43,10 @@ def is_profile(run: Record) -> bool:
 
 
 def subject(run: Record) -> str:
-    """Name the result that the three answers are of."""
+    """Name the result that the cards are of, where the run has others that they could be taken for."""
     row = {} if is_profile(run) else row_of(run)  # a profile's finding names its profiler
-    label = row.get("of") or record.label(row, run["row_key"])
+    has_others = sum(bool(record.time_ms(other) or other.get("floor_ms")) for other in run["rows"]) > 1
+    label = row.get("of") or (record.label(row, run["row_key"]) if has_others else "")
     return "; ".join(filter(None, [label, row.get("measured_by")]))
 
 
@@ -91,12 +92,12 @@ def is_checked(row: Row) -> bool:
     return compared or row.get("checked") is True
 
 
-def _time(run: Record, row: Row) -> Answer:
+def _time(run: Record, row: Row) -> Card:
     ms = record.time_ms(row)
     if ms is None:
-        return Answer("Time", "not timed", _why_untimed(run, row))
+        return Card("Time", "not timed", _why_untimed(run, row))
     low, high = _number(row, "ci_low_ms"), _number(row, "ci_high_ms")
-    return Answer("Time", wording.ms(ms), f"{wording.figure(low)} to {wording.ms(high)}" if low and high else "")
+    return Card("Time", wording.ms(ms), f"median; {wording.ms_range((low, high))}" if low and high else "")
 
 
 def _why_untimed(run: Record, row: Row) -> str:
@@ -108,35 +109,35 @@ def _why_untimed(run: Record, row: Row) -> str:
     return by_mode.get(run["device"].get("mode"), "")
 
 
-def _floor(row: Row) -> Answer:
+def _floor(row: Row) -> Card:
     floor_ms = _number(row, "floor_ms")
     if floor_ms is None:
-        return Answer("Against the floor", "no floor")
+        return Card("Against the floor", "no floor")
     floor = f"predicted {row['binds']} floor" if row.get("binds") else "predicted floor"
     if multiple := _number(row, "x_floor"):
-        return Answer("Against the floor", f"{multiple:,.2f}×", f"its {floor} of {wording.ms(floor_ms)}")
+        return Card("Against the floor", f"{multiple:,.2f}×", f"its {floor} of {wording.ms(floor_ms)}")
     where = f" on {row['floor_device']}" if row.get("floor_device") else ""
-    return Answer("Floor", wording.ms(floor_ms), floor + where)
+    return Card("Floor", wording.ms(floor_ms), floor + where)
 
 
-def _verdict(run: Record, row: Row) -> Answer:
+def _verdict(run: Record, row: Row) -> Card:
     rows = run["rows"]
     if wrong := sum(other["status"] == "wrong" for other in record.failed(rows)):
-        return Answer("Result", "wrong", f"in {wrong:,} of {wording.plural(len(rows), 'row')}", bad=True)
+        return Card("Result", "wrong", f"in {wrong:,} of {wording.plural(len(rows), 'row')}", bad=True)
     if undecided := sum(other["status"] == "undecided" for other in record.failed(rows)):
-        return Answer("Result", "undecided", f"in {undecided:,} of {wording.plural(len(rows), 'row')}", bad=True)
+        return Card("Result", "undecided", f"in {undecided:,} of {wording.plural(len(rows), 'row')}", bad=True)
     if run["status"] != "ok":
-        return Answer("Result", "unknown", "the run did not end well", bad=True)
+        return Card("Result", "unknown", "the run did not end well", bad=True)
     native = [other for other in rows if other.get("numerics") != "emulated" and is_checked(other)]
     native = [other for other in native if other["status"] == "ok"]
     if not native and not is_checked(row):
         emulated = any(map(is_checked, rows))
-        return Answer("Result", "emulated only" if emulated else "not checked")
+        return Card("Result", "emulated only" if emulated else "not checked")
     if (error := _number(row, "rel_l2")) is not None:
         value = "emulated only" if row.get("numerics") == "emulated" else "right"
         dtype = f" in {row['dtype']}" if row.get("dtype") else ""
-        return Answer("Result", value, f"relative error {wording.share(error)}{dtype}, against the reference")
-    return Answer("Result", "right", f"in {wording.plural(len(native), 'row')} that were checked")
+        return Card("Result", value, f"relative error {wording.share(error)}{dtype}, against the reference")
+    return Card("Result", "right", f"in {wording.plural(len(native), 'row')} that were checked")
 
 
 def main_table(run: Record) -> list[Row]:

@@ -60,10 +60,10 @@ def to_markdown(run: record.Record) -> str:
     parts = [f"**{text(first)}**" if first else ""]
     if run["status"] != "ok":
         parts.append(f"**{text(run['status'].capitalize())}.** {text(run.get('error') or '')}")
-    if three := headline.three(run):
-        figures = {answer.question: answer.value for answer in three}
-        parts.append(display.markdown_table([figures, {answer.question: answer.detail for answer in three}]))
-        parts.append(text(f"These figures are of: {subject}.") if (subject := headline.subject(run)) else "")
+    if cards := headline.summary_cards(run):
+        figures = {card.question: card.value for card in cards}
+        parts.append(display.markdown_table([figures, {card.question: card.detail for card in cards}]))
+        parts.append(text(f"These figures are for {subject}.") if (subject := headline.subject(run)) else "")
     parts += [_floor_note(run), text(rest)]
     if table := headline.main_table(run):
         parts.append(display.markdown_table(table))
@@ -103,7 +103,7 @@ def render(run: record.Record, notebook: Mapping[str, Any] | None = None) -> str
         wording=wording,
         cell_text=display.cell_text,
         lead=headline.lead(run.get("finding")),
-        answers=headline.three(run),
+        answers=headline.summary_cards(run),
         subject=headline.subject(run),
         contents=headings if len(headings) >= CONTENTS_FROM else [],
         blocks=blocks,
@@ -117,7 +117,7 @@ def render(run: record.Record, notebook: Mapping[str, Any] | None = None) -> str
 
 def _floor_note(run: record.Record) -> str:
     has_floor = "floor" in (run.get("finding") or "") or any(row.get("floor_ms") for row in run["rows"])
-    return headline.FLOOR if has_floor or headline.three(run) else ""
+    return headline.FLOOR if has_floor or headline.summary_cards(run) else ""
 
 
 def _title(run: record.Record, cells: list[Mapping[str, Any]]) -> tuple[str, str | None]:
@@ -140,15 +140,35 @@ def _reached(cells: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
 
 
 def _sections(cells: list[Mapping[str, Any]], run: record.Record) -> Iterator[list[dict[str, Any]]]:
-    """The blocks under each heading. A section whose code showed nothing new is left out."""
+    """Yield the blocks under each heading. A section whose code showed nothing new is left out."""
     sections: list[list[dict[str, Any]]] = [[]]
-    for cell in cells:
-        if cell["cell_type"] == "markdown" and "".join(cell["source"]).startswith("## "):
+    for passage in _passages(cells):
+        blocks = [block for cell in passage for block in _blocks(cell, run)]
+        if blocks and blocks[0]["kind"] == "heading":
             sections.append([])
-        sections[-1] += _blocks(cell, run)
+        elif _did_not_run(passage):
+            continue
+        sections[-1] += blocks
     for index, blocks in enumerate(sections):
         if index == 0 or {block["kind"] for block in blocks} - {"heading", "prose"} != {"code"}:
             yield blocks
+
+
+def _passages(cells: list[Mapping[str, Any]]) -> list[list[Mapping[str, Any]]]:
+    """Group each text cell with the code that follows it."""
+    passages: list[list[Mapping[str, Any]]] = [[]]
+    for cell in cells:
+        if cell["cell_type"] == "markdown":
+            passages.append([])
+        passages[-1].append(cell)
+    return passages
+
+
+def _did_not_run(passage: list[Mapping[str, Any]]) -> bool:
+    """Tell whether all that a passage showed is a hint on how to turn it on."""
+    outputs = [output for cell in passage for output in cell.get("outputs", ())]
+    shown = ["".join(output.get("data", {}).get("text/html", "")) for output in outputs]
+    return bool(shown) and all(text.startswith('<p class="hint"') for text in shown)
 
 
 def _blocks(cell: Mapping[str, Any], run: record.Record) -> Iterator[dict[str, Any]]:

@@ -31,7 +31,7 @@ class Step:
     def sentence(self) -> str:
         text = f"Against {self.baseline.name}, {compare_text.lead_of(self.verdict.row, self.verdict)}."
         if self.same_code and self.verdict.verdict in ("slower", "faster"):
-            text += " Both ran the same commit, so look to the host for the cause."
+            text += f" {compare_text.SAME_COMMIT}"
         return text
 
 
@@ -110,10 +110,10 @@ def _judge(group: list[Entry]) -> None:
             lines = [key for key in ((label, False), (label, True)) if key in baselines]
             key = (label, bool(row.get("cold"))) if record.time_ms(row) or not lines else lines[0]
             compared = baselines[key]
-            if compared and _same_commit(compared[0][0], entry):  # code that has not changed cannot creep
+            if compared and compare.is_same_commit(compared[0][0].run, run):  # the same code cannot creep
                 compared = compared[-1:]
             steps = [
-                Step(compare.judge_row(label, old, row), earlier, _same_commit(earlier, entry))
+                Step(compare.judge_row(label, old, row), earlier, compare.is_same_commit(earlier.run, run))
                 for earlier, old in reversed(compared)
                 if not _other_clock(old, row)
             ]
@@ -122,10 +122,6 @@ def _judge(group: list[Entry]) -> None:
             if has_changed or row["status"] != "ok":
                 baselines[key] = []
             baselines[key] = [*[first for first in baselines[key][:1] if record.time_ms(first[1])], (entry, row)]
-
-
-def _same_commit(a: Entry, b: Entry) -> bool:
-    return bool(a.commit) and not a.commit.endswith("+") and compare.has_same_code(a.run, b.run)
 
 
 def _other_clock(a: Row, b: Row) -> bool:

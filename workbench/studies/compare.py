@@ -18,6 +18,7 @@ from workbench.runner.run import Run
 
 COLOURS = {"faster": plots.BLUE, "slower": plots.RED, "same": plots.GREY, "ambiguous": plots.ORANGE}
 MOST_ROWS = 40
+ALWAYS_SHOWN = ("study", "device", "implementation", "commit")
 Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 compare_times = compare.compare
@@ -60,7 +61,7 @@ def side_table(a: Record, b: Record) -> display.Table:
 
     before = facts(a)
     after = facts(b)
-    shown = [k for k in before | after if k in ("study", "device", "implementation") or before.get(k) != after.get(k)]
+    shown = [k for k in before | after if k in ALWAYS_SHOWN or before.get(k) != after.get(k)]
     return display.table({"": k, "A": display.number(before.get(k)), "B": display.number(after.get(k))} for k in shown)
 
 

@@ -54,7 +54,7 @@ def build(root: Path, site: Path, hide: bool) -> int:
         entries=entries[::-1],
         charts=charts,
         size=(trends.WIDTH, trends.HEIGHT),
-        answers=headline.three,
+        answers=headline.summary_cards,
         subject=_subject,
         who=wording.who,
         ms=wording.ms,
