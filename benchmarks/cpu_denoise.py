@@ -1,8 +1,8 @@
 """The denoise on a CPU: the tuned path against plain torch and onnxruntime.
 
 The three run the same network on the same weights, and take turns in one process, so that a change in the host's load
-falls on each. Plain torch is `F.linear` for every product. onnxruntime runs in float32, since its CPU provider has no
-bf16 product. The last figure is the cost of emulating a policy, in plain float32 passes.
+falls on each. Plain torch is `F.linear` for every matmul. onnxruntime runs in float32, since its CPU provider has no
+bf16 matmul. The last figure is the cost of emulating a policy, in plain float32 passes.
 """
 
 import argparse

@@ -29,7 +29,7 @@ from workbench.core.errors import one_line
 
 EVERY_FAULT = ("bf16", "bf16_dump")  # the other toolchains each get a few, since a port costs seconds to make
 SLOW = ("inductor", "onnx_dynamo")  # and these get none
-BROKEN = 0.3  # a stock port whose output errs by more is not counted as sound
+BROKEN = 0.3  # a stock port whose output has an error of more is not counted as sound
 Cell = dict[str, Any]
 
 

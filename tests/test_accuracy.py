@@ -50,9 +50,9 @@ def test_fails_what_pcc_passes(trap):
 @pytest.mark.parametrize("rows", [1, 64])
 def test_passes_honest_rounding(dtype, rows):
     x, w = X[:rows], np.random.default_rng(1).standard_normal((1024, 512), np.float32)
-    product = wb.formats.round_to(wb.formats.round_to(x, dtype) @ wb.formats.round_to(w, dtype), dtype)
-    assert wb.check_close(product, x @ w).passed
-    assert wb.check_close(np.maximum(product, 0), np.maximum(x @ w, 0)).passed
+    matmul = wb.formats.round_to(wb.formats.round_to(x, dtype) @ wb.formats.round_to(w, dtype), dtype)
+    assert wb.check_close(matmul, x @ w).passed
+    assert wb.check_close(np.maximum(matmul, 0), np.maximum(x @ w, 0)).passed
 
 
 def test_figures_agree_with_scipy():

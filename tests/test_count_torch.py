@@ -61,7 +61,7 @@ def grouped(w, x):
     return torch._grouped_mm(x, w, torch.tensor([8, 16, 24, 32], dtype=torch.int32))
 
 
-PRODUCTS = {
+MATMULS = {
     "lstm": (lambda: nn.LSTM(16, 32), [r(5, 1, 16)], LSTM),
     "two-way gru": (lambda: nn.GRU(16, 32, bidirectional=True), [r(5, 1, 16)], 2 * LSTM * 3 // 4),
     "scripted policy": (lambda: torch.jit.script(Policy()), [r(1, 47)], 61_696),
@@ -98,9 +98,9 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("case", PRODUCTS)
-def test_every_kind_of_product_is_counted(case):
-    make, inputs, flops = PRODUCTS[case]
+@pytest.mark.parametrize("case", MATMULS)
+def test_every_kind_of_matmul_is_counted(case):
+    make, inputs, flops = MATMULS[case]
     work = wb.count(make(), *inputs)
     assert (work.flops, work.uncounted) == (flops, [])
     assert all(work.ops.name)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.backends.torch import cpu_products
+from workbench.backends.torch import cpu_matmuls
 from workbench.backends.torch.cpu_ops import CpuEmulatingOps, CpuOps
 from workbench.backends.torch.ops import ACTIVATIONS, DTYPES, EmulatingOps, TorchOps
 from workbench.backends.torch.rounding import round_weight
@@ -17,11 +17,11 @@ from workbench.core.ops import Norm
 
 @pytest.mark.parametrize("dtype", ["float32", "bf16"])
 @pytest.mark.parametrize("act", [None, *ACTIVATIONS])
-def test_packed_products_equal_plain_ones(monkeypatch, dtype, act):
-    if not cpu_products.has_onednn(DTYPES[dtype]):
+def test_packed_matmuls_equal_plain_ones(monkeypatch, dtype, act):
+    if not cpu_matmuls.has_onednn(DTYPES[dtype]):
         pytest.skip(f"oneDNN has no {dtype} on this processor")
-    monkeypatch.setattr(cpu_products, "_choices", {})
-    monkeypatch.setattr(cpu_products, "_best_times", lambda *_: [2.0, 1.0])
+    monkeypatch.setattr(cpu_matmuls, "_choices", {})
+    monkeypatch.setattr(cpu_matmuls, "_best_times", lambda *_: [2.0, 1.0])
     rng = np.random.default_rng(0)
     weights = {"w": rng.standard_normal((40, 24), np.float32) / 6, "b": rng.standard_normal(24, np.float32)}
     plain, tuned = TorchOps(weights), CpuOps(weights, dtype)
@@ -39,7 +39,7 @@ def test_packed_products_equal_plain_ones(monkeypatch, dtype, act):
 @pytest.mark.parametrize("dtype", ["bf16", "bfp4_b", "fp8_e4m3", "float32"])
 @pytest.mark.parametrize("act", [None, "gelu_tanh"])
 def test_emulating_with_bf16_instructions_rounds_in_the_same_places(dtype, act):
-    if not cpu_products.has_bf16_instructions():
+    if not cpu_matmuls.has_bf16_instructions():
         pytest.skip("this processor has no bf16 instructions")
     rng = np.random.default_rng(0)
     weights = {"w": rng.standard_normal((64, 96), np.float32) / 8, "b": rng.standard_normal(96, np.float32)}
@@ -53,9 +53,9 @@ def test_emulating_with_bf16_instructions_rounds_in_the_same_places(dtype, act):
     assert wb.check_close(found, expected, 5e-4)
 
 
-def test_blas_keeps_a_product_that_it_does_faster(monkeypatch):
-    monkeypatch.setattr(cpu_products, "_choices", {})
-    monkeypatch.setattr(cpu_products, "_best_times", lambda *_: [1.0, 2.0])
+def test_blas_keeps_a_matmul_that_it_does_faster(monkeypatch):
+    monkeypatch.setattr(cpu_matmuls, "_choices", {})
+    monkeypatch.setattr(cpu_matmuls, "_best_times", lambda *_: [1.0, 2.0])
     ops = CpuOps({"w": np.ones((4, 4), np.float32)})
     assert ops.linear(torch.ones(1, 4), "w").tolist() == [[4.0] * 4]
     assert not ops.weights["w"].is_mkldnn

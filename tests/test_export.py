@@ -30,7 +30,7 @@ def clock(monkeypatch):
         ratio = times["ratio"]
         return Comparison("faster" if ratio < 1 else "slower", ratio, (ratio, ratio), Timing([1]), Timing([ratio]))
 
-    monkeypatch.setattr(kernels, "_ms", lambda product, dtype, has_divisors: times[dtype])
+    monkeypatch.setattr(kernels, "_ms", lambda matmul, dtype, has_divisors: times[dtype])
     monkeypatch.setattr(Deployment, "speed", speed)
     return times
 
@@ -67,7 +67,7 @@ def real_errors(path, model, batches):
 
 @pytest.mark.parametrize("shape", [(256,), (8, 256), (2, 4, 256)])
 @pytest.mark.parametrize(("dtype", "op"), [("int8", "MatMulIntegerToFloat"), ("int8_weights", "MatMulNBits")])
-def test_each_product_reaches_an_integer_kernel_and_errs_as_the_result_says(tmp_path, shape, dtype, op):
+def test_each_matmul_reaches_an_integer_kernel_and_errs_as_the_result_says(tmp_path, shape, dtype, op):
     model = mlp(256, 128, 64)
     data = list(torch.rand(16, *shape))  # all of one sign, so that signed sums would saturate
     found = wb.search_precision(as_file(model, data[0], tmp_path), data, error_budget=0.1, target="cpu", formats=dtype)

@@ -150,7 +150,7 @@ def test_bad_input_is_refused(tmp_path):
     with pytest.raises(wb.WorkbenchError, match="limit is 1,000"):
         suite.expand(suite.Suite(runs=[{"study": "x", "matrix": {name: list(range(99)) for name in "abcdef"}}]), None)
     with pytest.raises(wb.WorkbenchError, match="outside"):
-        client.Client({}, tmp_path / "out")._store(client.Job("lab"), "a/../../b", b"")
+        client.Client({}, tmp_path / "out")._store(client.RemoteJob("lab"), "a/../../b", b"")
 
 
 def test_an_entry_in_another_case_keeps_its_lock_wrapper(tmp_path):
@@ -190,7 +190,7 @@ def test_a_file_that_the_far_host_lacks(tmp_path, monkeypatch, given):
     monkeypatch.chdir(tmp_path)
     for name in ("my_port.py", "weights", "obs.npz"):
         (tmp_path / name).touch()
-    request = client.Job("far", ROOT / "notebooks/denoise.ipynb", given | {"device": "cpu"}).request()
+    request = client.RemoteJob("far", ROOT / "notebooks/denoise.ipynb", given | {"device": "cpu"}).request()
     agent.require_files(request)
     (tmp_path / "far").mkdir()
     monkeypatch.chdir(tmp_path / "far")

@@ -124,6 +124,6 @@ def test_cuda_keeps_float32_unless_tf32_is_asked_for(path, monkeypatch, options,
     with wb.open_session("cpu", framework="onnxruntime", **options) as session:
         monkeypatch.setattr(ort_session.ort, "InferenceSession", lambda *args, **_: asked.append(args[2]) or 1 / 0)
         session.cuda = True
-        with session.float32_products(dtype) if dtype else contextlib.nullcontext(), pytest.raises(wb.WorkbenchError):
+        with session.float32_matmuls(dtype) if dtype else contextlib.nullcontext(), pytest.raises(wb.WorkbenchError):
             session.load(path)
     assert asked[0][0][1]["use_tf32"] == flag

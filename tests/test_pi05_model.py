@@ -115,7 +115,7 @@ def test_awq_helps_a_loud_channel():
 
 
 @pytest.mark.parametrize("framework", OPS)
-def test_the_native_fp8_product_equals_the_emulated_one(framework):
+def test_the_native_fp8_gemm_equals_the_emulated_one(framework):
     native, emulated = tiny("fp8", framework=framework, native_fp8=True), tiny("fp8", upcast=True)
     x = np.random.default_rng(0).standard_normal((2, 5, 32))
     assert "float8" in str(native.weights["vision.0.up"].dtype)

@@ -65,11 +65,11 @@ def test_real_traces_have_their_published_times_and_no_op_under_its_floor(traces
         ("h100_qwen", 168, 8.998, 5_514_536_681_472),
     ],
 )
-def test_products_have_their_published_times_and_flops(traces, name, count, ms, flops):
-    products = read(traces / f"{name}.json.gz").ops.query("op in ('mm', 'addmm')")
-    assert (len(products), products.flops.sum()) == (count, flops)
-    assert products.device_us.sum() / 1e3 == pytest.approx(ms, abs=6e-4)
-    assert products.module.str.contains(r"Linear_\d+$").all()
+def test_matmuls_have_their_published_times_and_flops(traces, name, count, ms, flops):
+    matmuls = read(traces / f"{name}.json.gz").ops.query("op in ('mm', 'addmm')")
+    assert (len(matmuls), matmuls.flops.sum()) == (count, flops)
+    assert matmuls.device_us.sum() / 1e3 == pytest.approx(ms, abs=6e-4)
+    assert matmuls.module.str.contains(r"Linear_\d+$").all()
 
 
 def test_what_is_unknown_has_a_time_and_no_floor(traces):
@@ -84,7 +84,7 @@ def test_what_is_unknown_has_a_time_and_no_floor(traces):
 def test_waits_and_awkward_sizes_are_named(traces):
     advice = read(traces / "h100_bert_small.json.gz").advice.set_index("issue")
     assert "is_nonzero" in advice.evidence["the host waits for the GPU"]
-    assert "512 x 30522" in advice.evidence["products of awkward sizes"]
+    assert "512 x 30522" in advice.evidence["matmuls of awkward sizes"]
 
 
 def test_a_trace_with_no_shapes_or_no_external_ids(bert, tmp_path):
@@ -212,7 +212,7 @@ def live():
     return wb.profile(Net(), IMAGE)
 
 
-def test_a_live_profile_has_the_counts_products_under_their_paths(live):
+def test_a_live_profile_has_the_counts_matmuls_under_their_paths(live):
     counted = wb.count(Net(), IMAGE).ops.query("flops > 0")
     found = live.ops.query("flops > 0")
     assert found[["module", "op", "flops"]].to_numpy().tolist() == counted[["name", "op", "flops"]].to_numpy().tolist()
@@ -254,8 +254,8 @@ def test_onnxruntime_live_and_from_its_own_file(tmp_path):
     from_file = wb.read_profile(runtime.end_profiling())
     assert "of 3" in from_file.sentence() and from_file.floor_ms is None
     for profile in (from_file, wb.profile(path, IMAGE)):
-        products = profile.ops.query("op_class == 'matmul' and op != 'Einsum'")
-        assert products.flops.sum() == 2 * 2 * 512 * (64 * 192 + 2 * 64 * 256 + 256 * 64)
+        matmuls = profile.ops.query("op_class == 'matmul' and op != 'Einsum'")
+        assert matmuls.flops.sum() == 2 * 2 * 512 * (64 * 192 + 2 * 64 * 256 + 256 * 64)
         assert "layers.layers.0.qkv" in set(profile.ops.module)
 
 
@@ -264,4 +264,4 @@ def test_the_notebook_reads_a_trace_and_an_earlier_one(traces, tmp_path):
     files = {"file": str(traces / "h100_bert_small.json.gz"), "against": str(traces / "mi300_bert_small.json.gz")}
     record = run_cells("profile", tmp_path, **files).ok
     assert record["summary"]["headline"]["median_ms"] == pytest.approx(0.309, abs=0.001)
-    assert record["work"] == {"profile": "products of 8.2 GFLOP"}
+    assert record["work"] == {"profile": "matmuls of 8.2 GFLOP"}

@@ -26,8 +26,8 @@ def test_the_floor_has_the_inputs_and_outputs_and_the_estimate_every_activation(
 
 
 def test_stages_add_their_floors():
-    products = wb.Work([wb.OpCost("linear", "bf16", 4 * 10**11)])
-    floor = wb.Work.in_stages({"a": WORK, "b": products}).floor(CARD)
+    matmuls = wb.Work([wb.OpCost("linear", "bf16", 4 * 10**11)])
+    floor = wb.Work.in_stages({"a": WORK, "b": matmuls}).floor(CARD)
     assert (floor.ms, floor.binds) == (1.5 + 4, "compute")
 
 

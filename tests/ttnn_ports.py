@@ -105,7 +105,7 @@ BLOCK_NAMES = {"mlp.up": "mlp.0", "mlp.down": "mlp.2"}
 
 
 def as_functions(model, device, fault=None):
-    """The block again, with no name of the model's. Its first product is at LoFi, and the others at HiFi4."""
+    """The block again, with no name of the model's. Its first matmul is at LoFi, and the others at HiFi4."""
     w = {name: x.detach() for name, x in model.state_dict().items()}
     w["attn.out.weight"] = w["attn.out.weight"].T if fault == "transposed" else w["attn.out.weight"]
     w["mlp.2.weight"] = w["mlp.2.weight"] * (0.95 if fault == "gain" else 1)

@@ -285,12 +285,12 @@ def test_a_module_with_only_cpu_kernels_runs_there_and_says_so(study):
 def test_a_function_multiplies_in_float32_unless_tf32_is_asked_for(dtype):
     seen = set()
 
-    def product(x):
-        product.seen.add(torch.backends.cudnn.allow_tf32)
+    def matmul(x):
+        matmul.seen.add(torch.backends.cudnn.allow_tf32)
         return x @ x
 
-    product.seen = seen  # a set that it closed over would be its state, and be put back
-    result = wb.measure(product, X, device="cuda", dtype=dtype, warmup=1, reps=3)
+    matmul.seen = seen  # a set that it closed over would be its state, and be put back
+    result = wb.measure(matmul, X, device="cuda", dtype=dtype, warmup=1, reps=3)
     assert (result.work.dtype, result.row["numerics"]) == (dtype or "float32", "native")
     assert result.timing.samples_ms and (True in seen) == (dtype == "tf32")
 
@@ -310,7 +310,7 @@ def test_a_count_follows_the_tf32_flags_of_the_call():
 
 
 class MadeUpKernels(torch.profiler.profiler.profile):
-    """The host's real events, with a kernel for each product, as CUPTI would add."""
+    """The host's real events, with a kernel for each matmul, as CUPTI would add."""
 
     def __init__(self, **options):
         super().__init__(**options | {"activities": [torch.profiler.ProfilerActivity.CPU]})
@@ -318,8 +318,8 @@ class MadeUpKernels(torch.profiler.profiler.profile):
     def export_chrome_trace(self, path):
         super().export_chrome_trace(path)
         events = json.loads(Path(path).read_text())["traceEvents"]
-        products = [event for event in events if event["name"] == "aten::addmm"]
-        events += [event | {"cat": "kernel", "name": "gemm", "dur": 4} for event in products]
+        matmuls = [event for event in events if event["name"] == "aten::addmm"]
+        events += [event | {"cat": "kernel", "name": "gemm", "dur": 4} for event in matmuls]
         Path(path).write_text(json.dumps(events))
 
 

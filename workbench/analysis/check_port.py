@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.analysis import dump_reference, layers, trials, verdict
 from workbench.analysis.criteria import Criteria, Metric, Tolerance
-from workbench.analysis.trials import Trial
+from workbench.analysis.trials import InputCheck
 from workbench.backends import dumps, frameworks, variants
 from workbench.backends.adapter import ROOT, Adapter, Reference
 from workbench.backends.function import Conversions
@@ -60,7 +60,7 @@ class PortCheck(Result):
 
     @property
     def first_bad(self) -> str | None:
-        """The path of the first module that errs more than its format explains. In the model's own code, the tap."""
+        """The path of the first module whose error its format does not explain. In the model's own code, the tap."""
         bad = self._blamed_row or {}
         return self._first_bad_tap if bad.get("module") in (None, ROOT) else bad["module"]
 
@@ -338,7 +338,9 @@ def check_port(
         if trace is not None:
             found = tested.outputs(trace)
             trace.release()
-        first = Trial(label, verdict.compare_outputs(found, expected, reference, tested, criteria), (reference, tested))
+        first = InputCheck(
+            label, verdict.compare_outputs(found, expected, reference, tested, criteria), (reference, tested)
+        )
         if tested is reference and first.passed:  # against itself it can fail, as by NaN, and not pass
             first.checks = {}
         answers = kept.take(found, tested.dtype) if found else None
@@ -375,8 +377,8 @@ def check_port(
 
 
 def _further(
-    first: Trial, reference: Reference, tested: Adapter, data: Iterator[tuple[int, Any]] | None, criteria: Criteria
-) -> Iterable[Trial]:
+    first: InputCheck, reference: Reference, tested: Adapter, data: Iterator[tuple[int, Any]] | None, criteria: Criteria
+) -> Iterable[InputCheck]:
     """Try the rest of the data, or else inputs that are made from the example; and then each free axis."""
     if not first.checks or not (tested.runs_here and tested.has_values) or tested is reference:
         return ()
@@ -393,7 +395,7 @@ def _mode_matters(tested: Adapter) -> bool:
     in_eval_mode = tested.outputs_in_eval_mode()
     if not in_eval_mode:
         return False
-    return not check_close(tested.outputs(), in_eval_mode, tolerances.of(tested.dtype).product)
+    return not check_close(tested.outputs(), in_eval_mode, tolerances.of(tested.dtype).matmul)
 
 
 def _against_dump(
@@ -413,7 +415,7 @@ def _against_dump(
         notes.append(RunWarning("no_taps", text))
     if not stored.is_ordered:
         notes.append(RunWarning("no_taps", "safetensors files keep no order, so no tap can be named as the first"))
-    trial = Trial("the dump", checks, None, layer_rows=rows)
+    trial = InputCheck("the dump", checks, None, layer_rows=rows)
     if not trial.agrees and is_guessed and not criteria.are_stated:
         coarser, coarser_rows = dump_reference.compare(stored, values, tolerances.DEFAULT, criteria)
         if all(coarser.values()) and not layers.first_bad(coarser_rows):

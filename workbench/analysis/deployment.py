@@ -192,9 +192,11 @@ def stored_bytes(model: Any) -> int:
 
 
 def surprises(budget: Budget, emulated: Candidate, models: Sequence[Candidate]) -> list[RunWarning]:
-    """Warn of a real model that errs far more than was emulated, and of a budget that is missed."""
+    """Warn of a real model whose error is far over the emulated one, and of a budget that is missed."""
     found = [
-        RunWarning("emulated", f"{model.name} errs by {model.error:.3g}, where the emulation gave {emulated.error:.3g}")
+        RunWarning(
+            "emulated", f"{model.name} has an error of {model.error:.3g}, where the emulation gave {emulated.error:.3g}"
+        )
         for model in models
         if model.error > max(AGREEMENT * emulated.error, 1e-4)
     ]

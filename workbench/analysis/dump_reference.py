@@ -15,7 +15,7 @@ from workbench.core.check import Check
 from workbench.core.record import Row
 
 JUMP = 4  # an error that is this many times the largest before it is no longer rounding
-LEAST = tolerances.of("float32").product
+LEAST = tolerances.of("float32").matmul
 
 
 class Stored(Reference):
@@ -57,7 +57,7 @@ def values_of_run(reference: Stored, port: Adapter) -> list[Value]:
 def compare(
     reference: Stored, values: Sequence[Value], usual: float, criteria: Criteria
 ) -> tuple[dict[str, Check], list[Row]]:
-    """Return the outputs' checks, and a row for each tap if there are inner ones. Each may err by `usual`."""
+    """Return the outputs' checks, and a row for each tap if there are inner ones. Each has the limit `usual`."""
     criteria.require_known(reference.output_taps)
     pairs = Finder(values, dict.fromkeys(reference.taps, usual), lambda *_: None).pair_all(reference, {})
     shared = [tap for tap, pair in pairs.items() if pair.is_named or pair.agrees]

@@ -113,7 +113,7 @@ class ModelEmulator(Searchable):
         return pinned
 
     def _offered_activations(self) -> list[str]:
-        if not self.for_ttnn and "float32" in self.pinned.values():  # a product is no wider than its activations
+        if not self.for_ttnn and "float32" in self.pinned.values():  # a matmul is no wider than its activations
             return ["float32"]
         offered = [dtype for dtype in runtimes.FLOATS if dtype in self.formats]
         return offered or ["bf16" if self.for_ttnn else "float32"]
@@ -281,7 +281,7 @@ class ModelEmulator(Searchable):
             size = wording.size(sum(self.weights[name].nbytes_in(self.others, False) for name in fixed))
             texts.append(f"{size} stay in {self.others}, since the runtime cannot quantise {wording.some(fixed, 3)}")
         if other := [name for name, dtype in self.pinned.items() if dtype in runtimes.FLOATS and dtype != self.others]:
-            texts.append(f"the runtime converts the pinned {wording.some(other, 3)} to {self.others} for each product")
+            texts.append(f"the runtime converts the pinned {wording.some(other, 3)} to {self.others} for each matmul")
         return found + [RunWarning("fallback", text) for text in texts]
 
 

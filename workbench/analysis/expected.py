@@ -58,7 +58,7 @@ class Demands:
         )
 
     def ms(self, rates: dict[str, Rates]) -> np.ndarray:
-        """Return each op's time: that of any kernel, and then of its products or its bytes, whichever is longer."""
+        """Return each op's time: that of any kernel, and then of its matmuls or its bytes, whichever is longer."""
         table = np.array([[rates[k].kernel_us, rates[k].peak_share, rates[k].bandwidth_share] for k in KINDS])
         kernel_us, peak_share, bandwidth_share = table[self.kinds].T
         return kernel_us / 1e3 + np.maximum(self.compute_ms / peak_share, self.memory_ms / bandwidth_share)

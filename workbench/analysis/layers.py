@@ -1,6 +1,6 @@
 """Compare a port with its reference tap by tap, by one test.
 
-A tap is wrong if its partner errs more than rounding explains, and that error accounts for what follows. To see the
+A tap is wrong if its partner's error is over what rounding explains, and accounts for what follows. To see the
 second, the reference goes on once from the partner and once from its own value. After a fault the next tap agrees with
 the first. After work that was folded, fused or moved, it agrees with the second.
 """
@@ -43,7 +43,7 @@ class Judged:
 
 
 def compare_taps(reference: Reference, tested: Adapter, outputs_agree: bool = False, slack: float = 1) -> list[Row]:
-    """Return a row for each tap, with the status `wrong` on a module that errs more than its format explains.
+    """Return a row for each tap, with the status `wrong` on a module whose error its format does not explain.
 
     A port that can run in float32 is tried so first, where a wrong epsilon or GELU is not hidden by the rounding.
     """
@@ -114,7 +114,7 @@ class _Comparison:
         return places if places is not None and places.shape == x.shape else None
 
     def _agreeing_errors(self) -> dict[str, float]:
-        """Let a partner err as the whole emulation does up to there. The model's inputs need none."""
+        """Allow a partner the error of the whole emulation up to there. The model's inputs need none."""
         lowest = fidelities.lowest([self.tested.fidelity, *(value.fidelity for value in self.values)])
         least = self._least_error((False, lowest))
         errors = {tap: least for tap, origin in self.origins.items() if origin.module != ROOT or origin.is_output}
@@ -136,7 +136,7 @@ class _Comparison:
         if self.reference.rounds_each_op or in_float32:
             return least
         # Its weights may be out of reach, and so not rounded.
-        narrow = 0 if self.chosen else tolerances.of(self.tested.dtype).product / FACTOR
+        narrow = 0 if self.chosen else tolerances.of(self.tested.dtype).matmul / FACTOR
         return max(least, narrow, fidelities.ERROR[fidelity] if fidelity else 0)
 
     def _emulate(self, precision: Precision, injected: Arrays, note: Callable[[str, np.ndarray], None]) -> None:
@@ -190,16 +190,16 @@ class _Comparison:
         precisions = self._precisions(pairs)
         found = {tap: self._errors(tap, pairs[tap].data, x) for tap, x in local.items()}
         judged = {tap: self._judged(found[tap], None, precisions[tap]) for tap in local}
-        doubtful = {
+        borderline = {
             tap for tap in local if judged[tap].reason or (not self.outputs_agree and local[tap].dtype.kind == "f")
         }
-        for precision in {precisions[tap] for tap in doubtful}:
+        for precision in {precisions[tap] for tap in borderline}:
             emulated: Arrays = {}
             self._emulate(precision, injected, emulated.__setitem__)
             for tap in emulated.keys() & local.keys():
                 if precisions[tap] == precision:
                     judged[tap] = self._judged(found[tap], self._errors(tap, emulated[tap], local[tap]), precision)
-                    if tap in doubtful and emulated[tap].shape == local[tap].shape == pairs[tap].data.shape:
+                    if tap in borderline and emulated[tap].shape == local[tap].shape == pairs[tap].data.shape:
                         judged[tap] = self._second_look(tap, judged[tap], pairs[tap].data, local[tap], emulated[tap])
         return judged
 
@@ -244,7 +244,7 @@ class _Comparison:
         if tap in self._decisions and not check_close(emulated, local):
             if check_close(found, emulated):
                 return dataclasses.replace(first, reason="")
-            return dataclasses.replace(first, fields=first.fields | {"swayed": True})
+            return dataclasses.replace(first, fields=first.fields | {"tie_break_differs": True})
         is_table = self.activations in ("bf16", "fp16") and self.reference.rounds_each_op and tap not in self.dependent
         is_near = first.error <= usual and (errors_of(found, local).worst_row or 0) <= tolerances.SLICE_FACTOR * usual
         if is_table and is_near and np.array_equal(local, emulated):
@@ -294,9 +294,9 @@ class _Comparison:
         for tap in suspects & own.keys():
             if not own[tap].reason:
                 rows[tap] = self._row(tap, pairs[tap], own[tap])
-            elif doubt := self._why_innocent(tap, pairs, following, own, freed):
+            elif cleared := self._why_innocent(tap, pairs, following, own, freed):
                 for name in {tap} | (handed_on[tap] - suspects):  # which agree with nothing but it
-                    rows[name] = self._row(name, None, None) | doubt
+                    rows[name] = self._row(name, None, None) | cleared
         return list(rows.values())
 
     def _handed_on(self, tap: str, pairs: Mapping[str, Pair]) -> set[str]:

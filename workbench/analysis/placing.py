@@ -44,20 +44,22 @@ class Placer:
         self.order = {tap: i for i, tap in enumerate(self.origins)}
 
     def span(self, wrong: str) -> list[str]:
-        """List the taps behind a wrong one, and itself, that no agreeing tap has shown to be sound."""
-        sound = {tap for tap in self.agreeing if self.order[tap] < self.order[wrong]}
-        sound.update(tap for tap, origin in self.origins.items() if origin.module == ROOT and origin.is_input)
+        """List the taps behind a wrong one, and itself, that no agreeing tap has shown to be right."""
+        verified = {tap for tap in self.agreeing if self.order[tap] < self.order[wrong]}
+        verified.update(tap for tap, origin in self.origins.items() if origin.module == ROOT and origin.is_input)
         for tap in reversed(self.origins):
-            if tap in sound:
-                sound.update(self.graph.get(tap, ()))
-        behind = [tap for tap in graphs.reached(self.graph, wrong, lambda tap: tap not in sound) if tap not in sound]
+            if tap in verified:
+                verified.update(self.graph.get(tap, ()))
+        behind = [
+            tap for tap in graphs.reached(self.graph, wrong, lambda tap: tap not in verified) if tap not in verified
+        ]
         return sorted([*behind, wrong], key=self.order.__getitem__)
 
     def _last_agreeing(self, tap: str) -> list[str]:
         return [name for name in graphs.nearest(self.graph, tap, self.agreeing) if name in self.dependent]
 
     def _start(self, tap: str) -> int:
-        """Return the last of the port's values that is known to be sound before a tap."""
+        """Return the last of the port's values that is known to be right before a tap."""
         return max((self.pairs[name].index for name in self._last_agreeing(tap)), default=-1)
 
     def narrowed(self, wrong: str) -> dict[str, Pair]:
@@ -84,7 +86,7 @@ class Placer:
             yield from ((tap, values[turn]) for tap, values in by_tap.items() if turn < len(values))
 
     def _next_values(self, tap: str, span: list[str], end: int) -> list[Pair]:
-        """List the port's next values that no tap has. The last sound one counts too: a module may be left out."""
+        """List the port's next values that no tap has. The last right one counts too: a module may be left out."""
         taken = {self.pairs[name].index for name in self.agreeing if self.order[name] < self.order[span[-1]]}
         start = self._start(tap)
         x = self.expected[tap]
@@ -121,8 +123,8 @@ class Placer:
                     mended.append(tap)
                 if mended or tap == later[-1]:
                     raise _Ended
-            is_sound = tap in self.agreeing and tap not in reads_it and self.pairs[tap].data.shape == x.shape
-            return self.pairs[tap].data if is_sound else None
+            is_verified = tap in self.agreeing and tap not in reads_it and self.pairs[tap].data.shape == x.shape
+            return self.pairs[tap].data if is_verified else None
 
         with contextlib.suppress(_Ended, WorkbenchError):
             self.reference.walk(visit, self.expected)

@@ -197,7 +197,7 @@ class Prediction(Result):
         times |= {"deadline_ms": self.deadline_ms, "verdict": self.hz and self.verdict}
         floor = self.floor
         parts = {"memory_ms": floor.memory_ms, "compute_ms": floor.compute_ms, "unfused_ms": floor.unfused_ms}
-        work = {"weights read": wording.size(self.work.total_bytes), "products": wording.flops(self.work.flops)}
+        work = {"weights read": wording.size(self.work.total_bytes), "matmuls": wording.flops(self.work.flops)}
         l1 = {"peak L1 a core": self.work.peak_l1_bytes and wording.size(self.work.peak_l1_bytes)}
         return display.table([times | parts | work | l1])
 
@@ -244,7 +244,7 @@ def predict(
 
     model: as for `wb.measure`, or a `wb.Work`, such as a profile's. A torch module may be on the meta device.
     inputs: a tensor, a tuple, or a dict of keyword arguments.
-    target: a card of params/devices/. By default it is the Tenstorrent card in hand, or else the p150.
+    target: a card of params/devices/. By default it is the attached Tenstorrent card, or else the p150.
     hz: the rate at which it must run.
     dtype, policy: the number format to put it in, or a format for each weight. By default it keeps its own.
     fidelity: Tenstorrent's math fidelity. By default a ttnn port has its own, and any other model the fastest.

@@ -213,8 +213,8 @@ def _named_after(timeline: Timeline, work: Work | None, name: str) -> Profile:
     if work is None:
         return of_timeline(timeline, name)
     if cause := _mismatch(timeline, work):
-        doubt = RunWarning("other_model", f"this is not the model as it is counted here, so no op is named: {cause}")
-        return of_timeline(dataclasses.replace(timeline, warnings=[doubt, *timeline.warnings]), name)
+        caveat = RunWarning("other_model", f"this is not the model as it is counted here, so no op is named: {cause}")
+        return of_timeline(dataclasses.replace(timeline, warnings=[caveat, *timeline.warnings]), name)
     upcoming = iter(_matmuls(work))
     ops = []
     for op in timeline.ops:
@@ -247,7 +247,7 @@ def work_of(timeline: Timeline) -> Work:
         costs.append(dataclasses.replace(cost, name=name, weights=weights, details={"device_us": op.device_us}))
     unknown = [op for op in timeline.ops if op.cost is None and "transfer" not in op.details]
     if sum(op.device_us for op in unknown) < NEGLIGIBLE * timeline.busy_us:  # such as an index, which has no shapes
-        unknown = [op for op in unknown if op.op_class in (*op_classes.PRODUCTS, op_classes.OTHER)]
+        unknown = [op for op in unknown if op.op_class in (*op_classes.MATMULS, op_classes.OTHER)]
     waits = [str(op.details["after_wait"]) for op in timeline.ops if op.details.get("after_wait")]
     return Work(costs, uncounted=list(dict.fromkeys(op.op for op in unknown)), waits=list(dict.fromkeys(waits)))
 
@@ -265,7 +265,7 @@ def of_timeline(timeline: Timeline, name: str, counted: Work | None = None) -> P
         ops["bound"] = tt_advice.bounds(ops)
     if ceilings is not None:
         cached = 0 if timeline.device.kind == "tt" else ceilings.on_chip_bytes or 0  # its bytes are DRAM's already
-        warnings += tables.doubts(ops, cached)
+        warnings += tables.warnings_of(ops, cached)
         warnings += [RunWarning("loose_floor", text) for text in ceilings.substitutions(by_dtype.index)]
     about = About(name, timeline.device, by_dtype.idxmax() if len(by_dtype) else None)
     return Profile(about=about, warnings=warnings, timeline=timeline, ops=ops, counted=counted)

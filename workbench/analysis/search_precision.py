@@ -53,7 +53,7 @@ def search_precision(
     metric: `metric(outputs, labels)` of a batch, higher for better. With no labels it gets the reference's outputs.
     max_drop: the most that the metric's mean may fall, in its own units.
     target: a card of params/devices/, or "cpu". By default it is the model's GPU, the Tenstorrent card
-        in hand, or else the p150. Where it is this host, the verdict rests on the real export.
+        that is attached, or else the p150. Where it is this host, the verdict rests on the real export.
     formats: those that may be used. By default they are those that the target's runtime runs.
     pin: the format of matrices that are not searched, by name, glob or module.
     max_batches: the most that are read from `data`.

@@ -87,7 +87,7 @@ class Searchable(abc.ABC):
         return {}
 
     def measured_ms(self) -> ByFormat | None:
-        """Time each matrix's products in each format, where the target is this host."""
+        """Time each matrix's matmuls in each format, where the target is this host."""
         return None
 
     def score(self, assignment: Assignment) -> Scores:

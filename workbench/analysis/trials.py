@@ -26,7 +26,7 @@ FEW_MORE = 0.1  # the share of an output's rows that near ties may add or drop
 
 
 @dataclasses.dataclass
-class Trial:
+class InputCheck:
     """The port and its reference on one input."""
 
     label: str
@@ -80,7 +80,7 @@ class _Episode:
 
 def on_data(
     reference: Reference, tested: Adapter, data: Iterable[tuple[int, Any]], criteria: Criteria
-) -> Iterator[Trial]:
+) -> Iterator[InputCheck]:
     episode = _Episode(reference, tested)
     for count, (i, inputs) in enumerate(data):
         if count == MOST_INPUTS:
@@ -94,7 +94,7 @@ def on_data(
         yield _attempt(f"data[{i}]", other, tested, expected, criteria)
 
 
-def on_made_up(reference: Reference, tested: Adapter, criteria: Criteria) -> Iterator[Trial]:
+def on_made_up(reference: Reference, tested: Adapter, criteria: Criteria) -> Iterator[InputCheck]:
     """Try inputs of the example's shapes that are made from it."""
     formats = {tested.dtype, *tested.rounding(reference.weights())[0].values()}
     may_saturate = not formats <= {"float32", "tf32", "bf16", emulation.REORDERED}
@@ -102,14 +102,16 @@ def on_made_up(reference: Reference, tested: Adapter, criteria: Criteria) -> Ite
     return _on_each(made, reference, tested, criteria)
 
 
-def on_other_sizes(reference: Reference, tested: Adapter, criteria: Criteria) -> Iterator[Trial]:
+def on_other_sizes(reference: Reference, tested: Adapter, criteria: Criteria) -> Iterator[InputCheck]:
     """Try another size of each axis that the port declares free: the first that the reference takes."""
     for axes in tested.free_axes():
         made = other_inputs.resized((reference.args, reference.kwargs), reference.named_inputs(), axes)
         yield from itertools.islice(_on_each(made, reference, tested, criteria), 1)
 
 
-def _on_each(made: Mapping[str, Any], reference: Reference, tested: Adapter, criteria: Criteria) -> Iterator[Trial]:
+def _on_each(
+    made: Mapping[str, Any], reference: Reference, tested: Adapter, criteria: Criteria
+) -> Iterator[InputCheck]:
     """Try made-up inputs. One on which the reference itself fails is passed over."""
     episode = _Episode(reference, tested)
     for label, inputs in made.items():
@@ -137,19 +139,21 @@ def _passing(check: Check) -> Check:
     return dataclasses.replace(check, passed=True, undecided=False, is_lost=False, reason="")
 
 
-def _attempt(label: str, reference: Reference, tested: Adapter, expected: Arrays | None, criteria: Criteria) -> Trial:
+def _attempt(
+    label: str, reference: Reference, tested: Adapter, expected: Arrays | None, criteria: Criteria
+) -> InputCheck:
     try:
         port = tested.at(reference.tick)
         found = port.outputs()
     except WorkbenchError as error:
-        return Trial(label, {"": Check(False, str(error))}, None)
-    trial = Trial(label, verdict.compare_outputs(found, expected, reference, port, criteria), None)
+        return InputCheck(label, {"": Check(False, str(error))}, None)
+    trial = InputCheck(label, verdict.compare_outputs(found, expected, reference, port, criteria), None)
     if not trial.passed:  # new copies, which hold the inputs and no taps
         trial.pair = (reference.at(reference.tick), tested.at(reference.tick))
     return trial
 
 
-def settle(trials: list[Trial], criteria: Criteria, draws_noise: bool) -> Trial:
+def settle(trials: list[InputCheck], criteria: Criteria, draws_noise: bool) -> InputCheck:
     """Compare the layers on the input that failed by most, or else on the first. Return the trial that decides.
 
     In an episode, the earliest failure counts, since the later ones may only follow from it.
@@ -171,7 +175,7 @@ def settle(trials: list[Trial], criteria: Criteria, draws_noise: bool) -> Trial:
     return first if layers.first_bad(first.layer_rows) else undecided or first
 
 
-def _localise(trial: Trial, criteria: Criteria, draws_noise: bool) -> None:
+def _localise(trial: InputCheck, criteria: Criteria, draws_noise: bool) -> None:
     if trial.pair is None:
         return
     reference, tested = trial.pair
@@ -181,7 +185,7 @@ def _localise(trial: Trial, criteria: Criteria, draws_noise: bool) -> None:
         return
     differs = not trial.agrees or any(check.flipped for check in trial.checks.values())
     if differs and not layers.first_bad(trial.layer_rows) and not criteria.metric:
-        _excuse_near_ties(trial, reference, tested, criteria)
+        _allow_near_ties(trial, reference, tested, criteria)
     if trial.checks and trial.passed and criteria.are_stated:
         _tolerate_layers(trial, tested)
     if trial.agrees and not layers.first_bad(trial.layer_rows):
@@ -191,7 +195,7 @@ def _localise(trial: Trial, criteria: Criteria, draws_noise: bool) -> None:
         leave_undecided(trial, question)
 
 
-def _place_lost(trial: Trial, reference: Reference) -> None:
+def _place_lost(trial: InputCheck, reference: Reference) -> None:
     """Mark the module that gives an output with a lost channel, if the port's value before it is still whole."""
     taps, origins = reference.tapped
     lost = [name for name, check in trial.checks.items() if check.is_lost]
@@ -202,7 +206,7 @@ def _place_lost(trial: Trial, reference: Reference) -> None:
             return
 
 
-def _excuse_near_ties(trial: Trial, reference: Reference, tested: Adapter, criteria: Criteria) -> None:
+def _allow_near_ties(trial: InputCheck, reference: Reference, tested: Adapter, criteria: Criteria) -> None:
     tied = ties.after_near_ties(trial.layer_rows, reference) if trial.layer_rows else {}
     for name, check in trial.checks.items():
         is_bounded = check.flipped is not None and criteria.are_stated  # the user has said how many may differ
@@ -215,16 +219,16 @@ def _excuse_near_ties(trial: Trial, reference: Reference, tested: Adapter, crite
             tested.notes.append(RunWarning("near_tie", text))
 
 
-def _tolerate_layers(trial: Trial, tested: Adapter) -> None:
+def _tolerate_layers(trial: InputCheck, tested: Adapter) -> None:
     over = [row for row in trial.layer_rows if row["status"] == "wrong"]
     for row in over:
         row |= {"status": "ok", "tolerated": True}
     if over:
-        text = f"the outputs meet what you asked, though {over[0]['tap']} errs more than its format explains"
+        text = f"the outputs meet what you asked, though {over[0]['tap']} has more error than its format explains"
         tested.notes.append(RunWarning("large_error", f"{text}: {over[0]['reason']}"))
 
 
-def _open_question(trial: Trial, reference: Reference, tested: Adapter, draws_noise: bool) -> str:
+def _open_question(trial: InputCheck, reference: Reference, tested: Adapter, draws_noise: bool) -> str:
     """Say what was guessed, if the failure may rest on that, and what would decide it."""
     bad = layers.first_bad(trial.layer_rows)
     if tested.open_question:
@@ -232,8 +236,10 @@ def _open_question(trial: Trial, reference: Reference, tested: Adapter, draws_no
     if draws_noise and not tested.shares_draws:
         return "the model draws noise, which the port does not draw alike: make the noise an input of both"
     if tested.assumed_dtype and _is_coarser_throughout(trial.layer_rows):
-        return f"its format was guessed as {tested.dtype}, and it errs throughout as a smaller one would: give dtype"
-    if (bad and bad.get("swayed")) or ((not bad or bad.get("covers")) and _may_be_near_ties(trial, reference, tested)):
+        return f"its format was guessed as {tested.dtype}, and its errors are those of a smaller one: give dtype"
+    if (bad and bad.get("tie_break_differs")) or (
+        (not bad or bad.get("covers")) and _may_be_near_ties(trial, reference, tested)
+    ):
         return "it differs after a choice that rounding can sway: give metric, or tap the scores that it chooses by"
     return ""
 
@@ -241,17 +247,17 @@ def _open_question(trial: Trial, reference: Reference, tested: Adapter, draws_no
 def _is_coarser_throughout(rows: list[Row]) -> bool:
     compared = [row for row in rows if "limit" in row]
     errors = [row["local_rel_l2"] for row in compared if row["status"] == "wrong"]
-    is_small = all(error is not None and error <= tolerances.EIGHT_BITS.product for error in errors)
+    is_small = all(error is not None and error <= tolerances.EIGHT_BITS.matmul for error in errors)
     return is_small and len(errors) >= max(len(compared) / 4, min(len(compared), 2), 1)
 
 
-def _may_be_near_ties(trial: Trial, reference: Reference, tested: Adapter) -> bool:
+def _may_be_near_ties(trial: InputCheck, reference: Reference, tested: Adapter) -> bool:
     """Tell whether each failing output follows a decision, and has a few rows more or flips in emulation too."""
     failing = [name for name, check in trial.checks.items() if not check.passed]
     if not ties.decided_outputs(reference).issuperset(failing):
         return False
     expected = reference.outputs() or {}
-    emulated = reference.explaining(tested).outputs() or {}
+    emulated = reference.emulate_like(tested).outputs() or {}
     sizes = [x.size for x in (tested.outputs() or {}).values()]
     wanted = sum(x.size for x in expected.values())
     row_size = sum(x.size // len(x) for x in expected.values() if x.ndim)
@@ -259,7 +265,7 @@ def _may_be_near_ties(trial: Trial, reference: Reference, tested: Adapter) -> bo
     return has_few_more or not all(name in emulated and check_close(emulated[name], expected[name]) for name in failing)
 
 
-def leave_undecided(trial: Trial, question: str) -> None:
+def leave_undecided(trial: InputCheck, question: str) -> None:
     for row in trial.layer_rows:
         if row["status"] == "wrong":
             row["status"] = "undecided"
@@ -288,7 +294,7 @@ def split_first(model: Any, inputs: Any, data: Any) -> tuple[Any, Iterator[tuple
     raise WorkbenchError("data is empty, and there are no inputs")
 
 
-def note_on(trial: Trial, reference: Reference, tested: Adapter) -> None:
+def note_on(trial: InputCheck, reference: Reference, tested: Adapter) -> None:
     """Warn of what the user's own input leaves out of the comparison."""
     if trial.checks and padding.find(reference.named_inputs()) is not None:
         tested.notes.append(RunWarning("padding", "the places that the input's mask marks as padding are not compared"))

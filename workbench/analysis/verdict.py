@@ -23,7 +23,7 @@ def compare_outputs(
 ) -> dict[str, Check]:
     """Check each output. The result is empty where there is nothing to compare.
 
-    With no stated tolerance, an output may err by its format's usual one, or by what emulating the format explains.
+    With no stated tolerance, an output's limit is its format's usual one, or what emulating the format explains.
     """
     if not tested.has_values:
         return compare_shapes(tested.zeros(), expected, tested)
@@ -106,7 +106,7 @@ def with_replay(check: Check | None, trace: Trace) -> Check | None:
 
 
 def usual_tolerance(dtype: str) -> float:
-    """Return what an output may err by without being emulated. A narrow format gets no more than bf16."""
+    """Return the error that an output may have without being emulated. A narrow format gets no more than bf16."""
     return min(tolerances.of(dtype).output, tolerances.DEFAULT)
 
 
@@ -125,7 +125,7 @@ def _check_each(
 ) -> dict[str, Check]:
     @functools.cache
     def emulated() -> Arrays:
-        emulation = reference.explaining(tested)
+        emulation = reference.emulate_like(tested)
         if emulation is reference or not emulate:
             return {}
         return padding.outputs_without(emulation.outputs() or {}, expected, reference)
@@ -152,7 +152,7 @@ def _good_enough(check: Check, found: np.ndarray, wanted: np.ndarray) -> Check:
         return check
     advice = "which its format explains: give tolerance, pcc or metric to say whether that will do"
     if (check.rel_l2 or 0) > tolerances.LARGE:
-        reason = f"its output errs by {wording.share(check.rel_l2 or 0)}, {advice}"
+        reason = f"its output has an error of {wording.share(check.rel_l2 or 0)}, {advice}"
         return dataclasses.replace(check, passed=False, undecided=True, reason=reason)
     if check.rel_l2 and (lost := lost_slice(found.reshape(wanted.shape), wanted)):
         return dataclasses.replace(check, passed=False, undecided=True, is_lost=True, reason=f"{lost}, {advice}")

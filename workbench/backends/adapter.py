@@ -53,7 +53,7 @@ class Adapter:
     shares_draws = False  # if it draws random numbers as the reference does, it gets the same ones
     assumed_dtype = False  # its format was guessed from its values
     open_question = ""  # what else was guessed, on which a wrong result may rest, and what to give to decide it
-    fidelity: str | None = None  # the lowest math fidelity of its products, if it is for Tenstorrent
+    fidelity: str | None = None  # the lowest math fidelity of its matmuls, if it is for Tenstorrent
     is_fidelity_stated = False  # by the user, in place of what its ops say
     declared: tuple[Formats, str] | None = None  # by a policy: the formats of its weights, and of its activations
 
@@ -130,7 +130,7 @@ class Adapter:
         return self.declared or self.own_rounding(weights)
 
     def judge_by(self, chosen: Formats, activations: str, reference: "Reference") -> None:
-        """Let it err as much as a policy's formats explain. It has put its own weights in those."""
+        """Allow it the error that a policy's formats explain. It has put its own weights in those."""
         self.assumed_dtype = False
         self.declared = (chosen, activations)
         self.notes = [note for note in self.notes if note.kind != "assumed_dtype"]
@@ -254,7 +254,7 @@ class Reference(Adapter):
         """The same model, with each weight rounded to its chosen format. The arithmetic stays float32."""
         return self
 
-    def explaining(self, tested: Adapter) -> "Reference":
+    def emulate_like(self, tested: Adapter) -> "Reference":
         """Emulate it in the formats of `tested`, for what a correct port would give."""
         return self.emulation_in(*tested.rounding(self.weights()), tested.fidelity)
 

@@ -59,7 +59,7 @@ class CountingOps:
     def traffic(self, *tensors: Tensor) -> int:
         return sum(formats.nbytes(x.shape, self.dtype) for x in tensors if hasattr(x, "shape"))
 
-    def product(self, cost: OpCost) -> None:
+    def add_matmul(self, cost: OpCost) -> None:
         """The built-in ttnn ports multiply each format at its own fidelity."""
         self.costs.append(dataclasses.replace(cost, fidelity=roofline.FIDELITY.get(cost.dtype)))
 
@@ -90,7 +90,7 @@ class CountingOps:
         y = Shape((*x.shape[:-1], n // 2 if act == "geglu" else n))
         reads = self.reads(weight, bias, norm.scale if norm else None, norm.shift if norm else None)
         traffic = self.traffic(x, y, residual)
-        self.product(OpCost("linear", spec.dtype, 2 * m * k * n, reads, traffic, (m, k, n), weight, act))
+        self.add_matmul(OpCost("linear", spec.dtype, 2 * m * k * n, reads, traffic, (m, k, n), weight, act))
         return y
 
     def norm(self, x: Tensor, norm: Norm) -> Shape:
@@ -108,7 +108,7 @@ class CountingOps:
         *batch, heads, rows, d = q.shape
         y, keys = Shape((*batch, rows, heads * d)), k.shape[-2]
         flops = 4 * math.prod(q.shape) * keys
-        self.product(OpCost("attention", self.dtype, flops, {}, self.traffic(q, k, v, y), (rows, keys, d)))
+        self.add_matmul(OpCost("attention", self.dtype, flops, {}, self.traffic(q, k, v, y), (rows, keys, d)))
         return y
 
     def add(self, a: Tensor, b: Tensor) -> Shape:

@@ -152,7 +152,7 @@ def recount(
 ) -> Work:
     """`work`, which was counted in float32, with each weight in its chosen format. `tiled` pads as Tenstorrent does.
 
-    A product is charged in the format of its largest weight, and one with no weight in that of the activations.
+    A matmul is charged in the format of its largest weight, and one with no weight in that of the activations.
     """
     sizes = {name: weights[name].nbytes_in(dtype, tiled) for name, dtype in chosen.items()}
     shrink = formats.STORAGE[activations][0] / 32

@@ -98,7 +98,7 @@ class FunctionAdapter(Stateful):
         return named_outputs(self.from_device(result) if self.from_device else result)
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
-        return self.session.float32_products(self.dtype)
+        return self.session.float32_matmuls(self.dtype)
 
     def failure(self, error: Exception) -> str:
         return f"{self.name} fails{crashes.where(error, self.fn)}: {type(error).__name__}: {self.session.reason(error)}"

@@ -24,7 +24,7 @@ CORE_READ_BYTES = 16 << 20  # at least, since a large CPU has a last cache for e
 SAMPLE_BYTES = 4 << 20
 SIDES = {"cpu": (256, 512, 1024), "cuda": (2048, 4096, 8192)}
 MATMUL_BYTES = 24  # for each value of a square: its operands and result, with their copies
-LONG_MS = 10  # a product that takes this long has reached the peak
+LONG_MS = 10  # a matmul that takes this long has reached the peak
 READ_S = 1.0
 MATMUL_S = 0.15
 
@@ -78,7 +78,7 @@ def _read_on(cpu: int | None, pieces: int) -> list[float]:
 
 
 def matmul_tflops(session: Session, ms_of: Callable[[int], float]) -> float:
-    """Time square products of growing sides. On a CPU `ms_of` takes one core, and the others are as fast."""
+    """Time square matmuls of growing sides. On a CPU `ms_of` takes one core, and the others are as fast."""
     spare = _spare_bytes(session)
     sides = SIDES[session.device.kind]
     hardware.require_memory(MATMUL_BYTES * sides[0] ** 2, "a large matmul", spare)

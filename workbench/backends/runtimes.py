@@ -82,7 +82,7 @@ def elsewhere(choices: Sequence[str], weight: Weight, use: Use, activations: str
 
 
 def can_run(dtype: str, weight: Weight, use: Use, activations: str) -> bool:
-    if dtype in FLOATS:  # any other is converted before the product, and so streams no fewer bytes
+    if dtype in FLOATS:  # any other is converted before the matmul, and so streams no fewer bytes
         return dtype == activations
     if dtype == "int8":
         return use.kind != "other" and use.has_range

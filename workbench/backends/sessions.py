@@ -68,11 +68,15 @@ class Sessions:
         device = self.device
         if isinstance(device, Session):
             device.require_open()
-            return device if device.framework == self.framework else self._borrow(device.device.spec, self.framework)
+            return (
+                device
+                if device.framework == self.framework
+                else self._shared_session(device.device.spec, self.framework)
+            )
         if frameworks.is_ttnn_device(device):
             owner = next((known for known in sessions.open_sessions if getattr(known, "mesh", None) is device), None)
             return owner or self.open(hardware.ttnn_spec(), "ttnn", mesh=device)
-        return self._borrow(None if device is None else str(device), self.framework, **self.options)
+        return self._shared_session(None if device is None else str(device), self.framework, **self.options)
 
     def beside(self, framework: str, spec: str | None = None) -> Session:
         """Return a reference's session: by default on the port's device, or for a Tenstorrent port on the host."""
@@ -80,10 +84,10 @@ class Sessions:
             return self.main
         spec = spec or ("cpu" if self.main.device.kind == "tt" else self.main.device.spec)
         if (framework, spec) not in self._others:
-            self._others[framework, spec] = self._borrow(spec, framework)
+            self._others[framework, spec] = self._shared_session(spec, framework)
         return self._others[framework, spec]
 
-    def _borrow(self, spec: str | None, framework: str, **options: Any) -> Session:
+    def _shared_session(self, spec: str | None, framework: str, **options: Any) -> Session:
         found = sessions.find_open(spec, framework)
         return found or self.open(spec or "auto", framework, **options)
 

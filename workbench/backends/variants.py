@@ -259,7 +259,7 @@ def _runs_as_tf32(model: Any, options: Options) -> bool:
 
 
 def _judged_by_policy(port: Adapter, reference: Reference, options: Options) -> Adapter:
-    """A port that has put its own weights in the policy's formats may err as much as those explain."""
+    """Allow a port that has put its own weights in the policy's formats the error that those explain."""
     if options.policy:
         activations = emulation.activations_of(options.policy.others)
         port.judge_by(_formats(options.policy, reference), activations, reference)

@@ -32,7 +32,7 @@ class Check:
     limit: float | None = None  # that a port's check applied
     is_lost: bool = False  # a whole channel is
     undecided: bool = False  # it has not passed, but to call it wrong would rest on a guess
-    against_itself: bool = False  # as a replay is checked against eager: it can fail, and proves nothing right
+    is_self_check: bool = False  # as a replay is checked against eager: it can fail, and proves nothing right
 
     @property
     def status(self) -> str:
@@ -60,7 +60,7 @@ def check_close(
     """Judge shape, NaNs, masks, the relative L2 error, and each slice of each axis against its own variation.
 
     Integers must be equal. Tuples, lists, dicts and dataclasses are judged member by member, and give the worst.
-    `emulated` is what rounding alone gives, where that is known: a slice may then err as it does there.
+    `emulated` is what rounding alone gives, where that is known: a slice may then have the error that it has there.
     """
     if _has_members(actual) or _has_members(reference):
         return _check_members(actual, reference, tolerance)

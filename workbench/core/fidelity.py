@@ -1,4 +1,4 @@
-"""What Tenstorrent's matrix unit keeps of a product's operands at each math fidelity.
+"""What Tenstorrent's matrix unit keeps of a matmul's operands at each math fidelity.
 
 Its multipliers take 5 significant bits of the second operand (the weights) and 7 of the first. LoFi makes one pass,
 over the leading bits of both. HiFi2 adds the rest of the second operand, and HiFi3 the rest of the first, after which
@@ -16,7 +16,7 @@ from workbench.core.roofline import FIDELITY_PASSES
 ALL = 24
 # fidelity: the significant bits that are used of the first operand, and of the second
 BITS = {"LoFi": (7, 5), "HiFi2": (7, 10), "HiFi3": (11, 10), "HiFi4": (11, 10)}
-ERROR = {"LoFi": 0.026, "HiFi2": 0.004, "HiFi3": 0.001, "HiFi4": 0.001}  # that it adds to a product of Gaussian values
+ERROR = {"LoFi": 0.026, "HiFi2": 0.004, "HiFi3": 0.001, "HiFi4": 0.001}  # that it adds to a matmul of Gaussian values
 
 
 def canonical(fidelity: object) -> str:

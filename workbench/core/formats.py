@@ -39,7 +39,7 @@ STORAGE = {
     "int8_weights": (8, 5),
     "int4_weights": (4, 5),
 }
-WEIGHT_ONLY = ("int8_weights", "int4_weights")  # the product's input stays a float, but for `Int8Products`
+WEIGHT_ONLY = ("int8_weights", "int4_weights")  # the matmul's input stays a float, but for `Int8Products`
 OTHER_BLOCKS = {"mxfp4": MX_BLOCK} | dict.fromkeys(WEIGHT_ONLY, GROUP)
 ALIASES = {
     "fp32": "float32",

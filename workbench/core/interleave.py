@@ -101,7 +101,7 @@ def compare_traces(
     for trace in (a, b):
         if trace.session.device.mode != "real":
             raise WorkbenchError(f"{trace.session.device.name} gives no times to compare")
-        timing.require_sound(trace)
+        timing.validate_replay(trace)
         timing.sample_ms(trace)
     order, start = random.Random(0), time.perf_counter()
     times: tuple[list[float], list[float]] = ([], [])

@@ -55,7 +55,7 @@ class Best:
 
 
 def ceilings(session: Probed, dtypes: Sequence[str], beaten: bool = False) -> Ceilings:
-    """Measure the rates that are missing or in doubt, and return the best that were ever seen.
+    """Measure the rates that are missing or not trusted, and return the best that were ever seen.
 
     `beaten` says that a time was under the floor that they gave.
     """
@@ -87,10 +87,10 @@ def _due(session: Probed, wanted: dict[str, Best], beaten: bool) -> dict[str, Be
     due = {what: best for what, best in possible.items() if not best.rate}
     if beaten:
         due |= {what: best for what, best in possible.items() if now - best.beaten_at > LATEST_S}
-    doubted = {what: best for what, best in possible.items() if not best.trusted and what not in due}
-    age_s = max((now - best.taken_at for best in doubted.values()), default=0)
+    untrusted = {what: best for what, best in possible.items() if not best.trusted and what not in due}
+    age_s = max((now - best.taken_at for best in untrusted.values()), default=0)
     if age_s > LATEST_S or (age_s > SOONEST_S and _is_undisturbed(session)):
-        due |= doubted
+        due |= untrusted
     return due
 
 

@@ -4,7 +4,7 @@ import functools
 import re
 
 OTHER = "other"
-PRODUCTS = ("matmul", "convolution", "attention")
+MATMULS = ("matmul", "convolution", "attention")
 ALIGNMENT = 16  # bytes, of the rows that the tensor cores' fast kernels take
 WIDTHS = {"float32": 4, "tf32": 4, "bf16": 2, "fp16": 2}
 

@@ -35,7 +35,7 @@ class Ceilings:
     tensix: bool = False  # Tenstorrent's: the rates depend on the math fidelity, and L1 is no cache
 
     def charged_as(self, dtype: str) -> str:
-        """The format at whose rate products in `dtype` are charged, such that the floor stays a bound.
+        """The format at whose rate matmuls in `dtype` are charged, such that the floor stays a bound.
 
         Values can always be widened, so that is the fastest of `dtype` and the wider formats. Where the device has
         none of them, it is the widest that it has, which cannot be slower.
@@ -56,7 +56,7 @@ class Ceilings:
         """A sentence for each of `dtypes` that the device lacks."""
         return [
             f"{self.device} has no {self.source} rate for {dtype}, "
-            f"so its products are charged as {self.charged_as(dtype)}"
+            f"so its matmuls are charged as {self.charged_as(dtype)}"
             for dtype in dtypes
             if dtype not in self.tflops
         ]
@@ -137,7 +137,7 @@ class Floor:
         where = f" on {self.ceilings.device}, at its {self.ceilings.source} rates," if self.ceilings else ""
         text = (
             f"The predicted floor{where} is {wording.ms(self.ms)}, and {self.binds} binds: memory needs "
-            f"{wording.ms(self.memory_ms)}, and the products {wording.ms(self.compute_ms)}."
+            f"{wording.ms(self.memory_ms)}, and the matmuls {wording.ms(self.compute_ms)}."
         )
         if self.unfused_ms is not None:
             text += f" With no op fused, the estimate is {wording.ms(self.unfused_ms)}."
@@ -147,7 +147,7 @@ class Floor:
 
 @functools.cache
 def _bits(dtype: str) -> int:
-    """How wide a format's products are. Any other type, such as int8 or float64, has its width in its name."""
+    """How wide a format's matmuls are. Any other type, such as int8 or float64, has its width in its name."""
     if dtype == "tf32":
         return 19
     if dtype in formats.STORAGE:
@@ -157,7 +157,7 @@ def _bits(dtype: str) -> int:
 
 
 def worth_measuring(dtypes: Iterable[str]) -> list[str]:
-    """The rates that a floor for products in `dtypes` needs: their own, and those that they may be widened to."""
+    """The rates that a floor for matmuls in `dtypes` needs: their own, and those that they may be widened to."""
     wanted = list(dtypes)
     if any(_bits(dtype) < 16 for dtype in wanted):
         wanted.append("bf16")

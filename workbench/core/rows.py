@@ -34,7 +34,7 @@ def make_row(
     if numerics not in NUMERICS:
         raise WorkbenchError(f"numerics is {numerics!r}, and must be native or emulated")
     timing = timing or Timing([])
-    checked = check is not None and not (check.passed and check.against_itself)
+    checked = check is not None and not (check.passed and check.is_self_check)
     row: Row = {**fields, "numerics": numerics, "status": fields.get("status", "ok"), "checked": checked}
     if check is not None:
         row |= check.row()
@@ -68,7 +68,7 @@ def make_row(
             row["effective_gbs"] = work.total_bytes / timing.median_ms / 1e6
             if floor is not None and timing.device and floor.is_of(timing.device):
                 row |= _against(floor, work, timing.median_ms, timing.device)
-                warnings += _doubts(floor, work, timing)
+                warnings += _floor_warnings(floor, work, timing)
 
     own_warnings = fields.get("warnings") or []
     assert isinstance(own_warnings, list)
@@ -115,7 +115,7 @@ def _against(floor: Floor, work: Work, median_ms: float, device: Device) -> Row:
     }
 
 
-def _doubts(floor: Floor, work: Work, timing: Timing) -> list[RunWarning]:
+def _floor_warnings(floor: Floor, work: Work, timing: Timing) -> list[RunWarning]:
     assert timing.device
     cache = None if timing.cold else timing.device.facts.get("cache_bytes")
     cached = bool(cache and work.working_set_bytes <= cache)

@@ -154,7 +154,7 @@ class Session:
         """The float formats that this device multiplies in."""
         return self.device.native_dtypes
 
-    def float32_products(self, dtype: str) -> contextlib.AbstractContextManager[object]:
+    def float32_matmuls(self, dtype: str) -> contextlib.AbstractContextManager[object]:
         """Inside, a GPU multiplies float32 as TF32 if `dtype` is tf32, and otherwise with every bit."""
         return contextlib.nullcontext()
 

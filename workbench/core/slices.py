@@ -127,7 +127,9 @@ def fault(actual: np.ndarray, reference: np.ndarray, tolerance: float, emulated:
             i = wrong[np.argmax(part.miss[wrong] / np.maximum(part.scale[wrong], 1e-300))]
             varies = part.length >= FEW and part.variation[i] > NEGLIGIBLE * part.size[i]
             error = part.miss[i] / (part.variation[i] if varies else part.size[i] or part.size.max() or 1)
-            return f"{part.name.format(i)} errs by {error:.3g} times its own {'variation' if varies else 'size'}"
+            return (
+                f"{part.name.format(i)} has an error of {error:.3g} times its own {'variation' if varies else 'size'}"
+            )
     return ""
 
 

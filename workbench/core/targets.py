@@ -1,4 +1,4 @@
-"""The `target` parameter: the card to plan for, which by default is the Tenstorrent card in hand."""
+"""The `target` parameter: the card to plan for, which by default is the attached Tenstorrent card."""
 
 import contextlib
 from typing import Annotated

@@ -132,7 +132,7 @@ def time_replays(
     stages = warm_with or [trace]
     session = trace.session
     for stage in (*stages, trace):
-        require_sound(stage)
+        validate_replay(stage)
     if session.device.mode != "real":
         return Timing([], warnings=list(trace.warnings), device=session.device, taken_at=time.monotonic())
 
@@ -221,7 +221,7 @@ def _device_samples_ms(trace: Trace, reps: int, cold: bool, deadline: float) -> 
     return samples
 
 
-def require_sound(trace: Trace) -> None:
+def validate_replay(trace: Trace) -> None:
     if trace.check is not None and not trace.check.passed:
         raise WrongReplay(
             f"a replay on a second input differs from eager ({trace.check.reason}); "

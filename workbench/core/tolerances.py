@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Limits(NamedTuple):
     rounding: float  # typical of one rounding of an activation; in float32, of adding up in another order
-    product: float  # the most for one matrix product or convolution
+    matmul: float  # the most for one matmul or convolution
     output: float  # the most for a whole model, unless emulating the format explains more
     sampler: float  # the most for a model that feeds its own result back over many steps, where it is not emulated
 
@@ -28,13 +28,13 @@ TABLE = {
     "int4_weights": FOUR_BITS,
 }
 DEFAULT = TABLE["bf16"].output  # where no format is named
-LOFI = EIGHT_BITS.product  # LoFi drops operands' low bits, whatever their format
+LOFI = EIGHT_BITS.matmul  # LoFi drops operands' low bits, whatever their format
 POLICY = 0.05  # of a policy whose file gives none
-BUDGET_FACTOR = 2  # a budget bounds the mean error, and one batch under a searched policy may err this many times that
+BUDGET_FACTOR = 2  # a budget bounds the mean error, and one batch under a searched policy may have this many times it
 CHANGE = 0.01  # between two runs of one model, the most that any format's rounding accounts for
 SLICE_FACTOR = 8  # the worst row or channel may be this much worse than the whole
 CHANNEL_FACTOR = 2  # and any slice, against its own variation, this much
-EMULATION_FACTOR = 3  # an output may err this many times as much as the emulation of its format
+EMULATION_FACTOR = 3  # an output's limit, in multiples of its emulated error
 LARGE = 0.1  # an error that the format explains, and that is still undecided until the user states a limit
 MOST = 0.5  # beyond this no format explains an error: the answer is lost
 

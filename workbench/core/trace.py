@@ -166,7 +166,7 @@ class Trace:
                 return Check(False, f"output {index} is still that of the input it was captured on")
             elif not (check := check_close(actual, wanted)):
                 return Check(False, f"output {index}: {check.reason}")
-        return Check(True, against_itself=True)
+        return Check(True, is_self_check=True)
 
     def checked_elsewhere(self) -> None:
         """Take back the warning of `verify=False`, for a caller that checks a replay on other inputs itself."""

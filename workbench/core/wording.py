@@ -50,7 +50,7 @@ def some(names: Iterable[str], most: int = 5) -> str:
 
 
 def timed(row: Mapping[str, Any]) -> str:
-    """A row's median with its doubt: the 95% interval, which for a few samples is their range."""
+    """Give a row's median with its 95% interval, which for a few samples is their range."""
     count = len(row["samples_ms"])
     if count == 1:
         return f"{ms(row['median_ms'])} (one sample)"

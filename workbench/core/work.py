@@ -32,7 +32,7 @@ class Reread(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class OpCost:
-    """One op. FLOPs are those of matrix products; a multiply-add counts 2."""
+    """One op. FLOPs are those of matmuls; a multiply-add counts 2."""
 
     op: str
     dtype: str  # what it multiplies in
@@ -141,7 +141,7 @@ class Work:
 
         Taking the reads in order, and keeping what fits since each one's last, is optimal: it is Belady's rule.
         """
-        # Only a product must read an input again. Other ops could be fused with the first reader.
+        # Only a matmul must read an input again. Other ops could be fused with the first reader.
         rereads = [read for cost in self.costs for read in cost.rereads if cost.flops or not read.is_input]
         held = np.zeros(max((read.now for read in rereads), default=0), np.int64)
         crossing = 0
@@ -186,7 +186,7 @@ class Work:
 
     @property
     def dtype(self) -> str | None:
-        """The format that does most of the products, or, where there are none, that holds most of the weights."""
+        """The format that does most of the matmuls, or, where there are none, that holds most of the weights."""
         shares = self.flops_by_dtype or self.bytes_by(lambda cost, _: cost.dtype)
         return next(iter(shares), None)
 
@@ -217,13 +217,13 @@ class Work:
         return dataclasses.replace(floor, unfused_ms=max(one_by_one, floor.ms))
 
     def least_ms(self, ceilings: Ceilings) -> float:
-        """Return the floor, but only that of the products if the data could stay on chip from call to call."""
+        """Return the floor, but only that of the matmuls if the data could stay on chip from call to call."""
         floor = self.floor(ceilings)
         held = self.stored_bytes + self.input_bytes + self.output_bytes
         return floor.compute_ms if held <= (ceilings.on_chip_bytes or 0) else floor.ms
 
     def in_tf32(self) -> "Work":
-        """Return the same work with its float32 products in TF32, which has float32's bytes."""
+        """Return the same work with its float32 matmuls in TF32, which has float32's bytes."""
         costs = [dataclasses.replace(c, dtype="tf32") if c.flops and c.dtype == "float32" else c for c in self.costs]
         return dataclasses.replace(self, costs=costs)
 

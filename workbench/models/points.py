@@ -32,9 +32,9 @@ def read_points(
     `stride` is the number of floats a point in a headerless file. It is needed only where the data cannot tell.
     `origin` is subtracted before the coordinates are narrowed, which keeps a map's millimetres.
     """
-    points, doubts = read(path, stride, origin)
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=2)
+    points, caveats = read(path, stride, origin)
+    for caveat in caveats:
+        warnings.warn(caveat, stacklevel=2)
     return points
 
 
@@ -48,12 +48,12 @@ def read(
     files.refuse_lfs_pointer(path)
     try:
         hardware.require_memory(4 * path.stat().st_size, "reading it")
-        points, doubts = _points(_columns(path.read_bytes(), path.suffix.lower(), stride), origin)
+        points, caveats = _points(_columns(path.read_bytes(), path.suffix.lower(), stride), origin)
     except OSError as error:
         raise WorkbenchError(f"cannot read {path}: {error.strerror}") from None
     except WorkbenchError as error:
         raise WorkbenchError(f"cannot read {path}: {error}") from None
-    return points, [RunWarning("points", f"{path}: {doubt}") for doubt in doubts]
+    return points, [RunWarning("points", f"{path}: {caveat}") for caveat in caveats]
 
 
 def _columns(data: bytes, suffix: str, stride: int | None) -> Columns:
@@ -92,21 +92,21 @@ def _points(columns: Columns, origin: Sequence[float]) -> tuple[np.ndarray, list
     if not finite.any():
         raise WorkbenchError(f"it has no finite point among its {len(intensity):,}")
 
-    doubts = []
+    caveats = []
     moved = np.abs(places[finite] - exact[finite]).max()
     if moved > MOST_MOVED_M:
         centre = tuple(round(value) for value in np.median(exact[finite], axis=0) + origin)
-        doubts.append(
+        caveats.append(
             f"its coordinates are so large that float32 moves points by up to {moved:.3g} m: "
             f"shift them to the sensor, as wb.read_points(path, origin={centre}) does"
         )
     scale = _full_scale(strength, intensity.dtype.kind == "f")
     if brighter := int((strength > scale).sum()):
-        doubts.append(
+        caveats.append(
             f"its intensity is taken to end at {scale:g}, and {brighter:,} of {len(strength):,} returns, "
             f"up to {strength.max():g}, were clipped to that"
         )
-    return np.column_stack([places[finite], np.minimum(strength / np.float32(scale), 1)]), doubts
+    return np.column_stack([places[finite], np.minimum(strength / np.float32(scale), 1)]), caveats
 
 
 def _full_scale(strength: np.ndarray, are_floats: bool) -> float:

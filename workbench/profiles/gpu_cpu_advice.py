@@ -13,9 +13,9 @@ from workbench.profiles.advice import NEAR_ROOF, Advice, Rule, floor_with
 OPTIONAL = (
     "kernel in_graph after_wait transfer converts m k n layer program".split()
 )  # columns that not every profile has
-STREAMING = 0.3  # of the bandwidth, below which memory is not what holds a product up
-SHORT_US = 20  # a product that is done sooner cannot fill a GPU
-SCORE_REACH = 10  # ops, from a softmax to the products on either side
+STREAMING = 0.3  # of the bandwidth, below which memory is not what holds a matmul up
+SHORT_US = 20  # a matmul that is done sooner cannot fill a GPU
+SCORE_REACH = 10  # ops, from a softmax to the matmuls on either side
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,13 +76,13 @@ def advise(ops: pd.DataFrame, timeline: Timeline) -> list[Advice]:
     ops = ops.reindex(columns=list(dict.fromkeys([*ops, *OPTIONAL])))
     scores = _score_matrices(ops)
     rest = ops.drop(scores.index)
-    products = rest[rest.op_class.isin(("matmul", "convolution"))]
-    of_products = _cpu_products if timeline.device.kind == "cpu" else _gpu_products
+    matmuls = rest[rest.op_class.isin(("matmul", "convolution"))]
+    of_matmuls = _cpu_matmuls if timeline.device.kind == "cpu" else _gpu_matmuls
     rules = [
         *_attention(scores, rest, tools, timeline),
         *_small_ops(rest, ops, tools),
         *_copies(rest, tools),
-        *of_products(products, tools, timeline),
+        *of_matmuls(matmuls, tools, timeline),
     ]
     found = advice.ranked(_host(ops, timeline, tools), rules, ops, timeline)
     return [one for one in found if one.gain_us >= advice.LEAST_SHARE * timeline.busy_us]
@@ -121,13 +121,13 @@ def _host(ops: pd.DataFrame, timeline: Timeline, tools: Tools) -> Iterator[Advic
 
 
 def _score_matrices(ops: pd.DataFrame) -> pd.DataFrame:
-    """Find each run of ops from a batched product, through a softmax, to the next batched product."""
-    is_product = ops.op_class.eq("matmul").to_numpy()
+    """Find each run of ops from a batched matmul, through a softmax, to the next batched matmul."""
+    is_matmul = ops.op_class.eq("matmul").to_numpy()
     is_batched = ops.op.str.contains("bmm|MatMul").to_numpy()
     chosen: list[int] = []
     for middle in ops.index[ops.op.str.contains("softmax", case=False)]:
-        before = [i for i in range(max(middle - SCORE_REACH, 0), middle) if is_product[i]]
-        after = [i for i in range(middle + 1, min(middle + SCORE_REACH + 1, len(ops))) if is_product[i]]
+        before = [i for i in range(max(middle - SCORE_REACH, 0), middle) if is_matmul[i]]
+        after = [i for i in range(middle + 1, min(middle + SCORE_REACH + 1, len(ops))) if is_matmul[i]]
         if before and after and is_batched[before[-1]] and is_batched[after[0]]:
             chosen += range(before[-1], after[0] + 1)
     return ops.loc[sorted(set(chosen))]
@@ -137,7 +137,7 @@ def _attention(scores: pd.DataFrame, rest: pd.DataFrame, tools: Tools, timeline:
     moved = scores.dram_bytes.sum()
     fact = f"they move {wording.size(moved)}" if moved else ""
     issue = "attention writes out its score matrix"
-    if scores.floor_us.isna().any():  # then nothing is known of what the products must take
+    if scores.floor_us.isna().any():  # then nothing is known of what the matmuls must take
         scores = scores[scores.op_class != "matmul"]
     yield Rule(issue, scores, tools.attention, fact=fact, removes=True)
     if timeline.device.kind == "cpu" or tools is not TOOLS["torch's"]:  # which have no kernels to choose from
@@ -158,7 +158,7 @@ def _small_ops(rest: pd.DataFrame, ops: pd.DataFrame, tools: Tools) -> Iterator[
     if ops.program.nunique() == 1:
         return
     loose = rest[rest.op_class.isin(("elementwise", "reduction"))]
-    change = f"fuse them into one another and into the products, with {tools.compiler}"
+    change = f"fuse them into one another and into the matmuls, with {tools.compiler}"
     yield Rule("unfused elementwise ops", loose, change, fact="each is a pass of its own through memory", removes=True)
 
     norms = rest[rest.op_class == "norm"]
@@ -193,34 +193,34 @@ def _copies(ops: pd.DataFrame, tools: Tools) -> Iterator[Rule]:
     yield Rule("layout copies", copies.drop(casts.index), tools.layouts, removes=True)
 
 
-def _gpu_products(products: pd.DataFrame, tools: Tools, timeline: Timeline) -> Iterator[Rule]:
-    """Give each product the first cause of slowness that it has, and say what a narrower format would gain."""
-    products = products.dropna(subset="floor_us")
-    if timeline.ceilings is None or products.empty:
+def _gpu_matmuls(matmuls: pd.DataFrame, tools: Tools, timeline: Timeline) -> Iterator[Rule]:
+    """Give each matmul the first cause of slowness that it has, and say what a narrower format would gain."""
+    matmuls = matmuls.dropna(subset="floor_us")
+    if timeline.ceilings is None or matmuls.empty:
         return
     rates = timeline.ceilings.rate
-    for dtype, own in products[products.dtype.isin(("float32", "tf32"))].groupby("dtype"):
+    for dtype, own in matmuls[matmuls.dtype.isin(("float32", "tf32"))].groupby("dtype"):
         change = "run in bf16 or fp16" + (", or allow TF32" if dtype == "float32" else "")
         floor_us = floor_with(own, 0.5, rates(dtype) / rates("fp16"))
-        yield Rule(f"products in {dtype}", own, change, narrower_floor_us=floor_us)
-    halves = products[products.dtype.isin(("bf16", "fp16"))]
+        yield Rule(f"matmuls in {dtype}", own, change, narrower_floor_us=floor_us)
+    halves = matmuls[matmuls.dtype.isin(("bf16", "fp16"))]
     streaming = halves[(halves.binds == "memory") & (halves.dram_share >= STREAMING)]
     change = "halve the weights' bits: wb.search_precision finds which can"
-    yield Rule("memory-bound products", streaming, change, narrower_floor_us=floor_with(streaming, 0.5))
+    yield Rule("memory-bound matmuls", streaming, change, narrower_floor_us=floor_with(streaming, 0.5))
     if narrow := [name for name in ("fp8_e4m3", "int8") if name in timeline.ceilings.tflops]:
         full = halves[halves.matrix_share >= NEAR_ROOF].drop(streaming.index, errors="ignore")
         change = f"multiply in {' or '.join(narrow)}"
-        yield Rule("compute-bound products", full, change, narrower_floor_us=floor_with(full, 0.5, 0.5))
+        yield Rule("compute-bound matmuls", full, change, narrower_floor_us=floor_with(full, 0.5, 0.5))
 
-    sized = products.dropna(subset="k")
+    sized = matmuls.dropna(subset="k")
     awkward = sized.loc[[op_classes.is_unaligned(*one) for one in zip(sized.dtype, sized.k, sized.n, strict=True)]]
     sizes = wording.some((f"{k:.0f} x {n:.0f}" for k, n in zip(awkward.k, awkward.n, strict=True)), 3)
     fact = f"the rows of {sizes} are no multiple of {op_classes.ALIGNMENT} bytes"
-    yield Rule("products of awkward sizes", awkward, "pad those sizes to a multiple of 64", fact=fact)
-    slow = products[products.floor_us < NEAR_ROOF * products.device_us].drop(awkward.index, errors="ignore")
+    yield Rule("matmuls of awkward sizes", awkward, "pad those sizes to a multiple of 64", fact=fact)
+    slow = matmuls[matmuls.floor_us < NEAR_ROOF * matmuls.device_us].drop(awkward.index, errors="ignore")
     short = slow[(slow.device_us < SHORT_US) & (slow.dram_share < STREAMING)]
     change = "join those that share an input, or raise the batch"
-    yield Rule("products too small to fill the GPU", short, change, fact=f"each is done in under {SHORT_US} µs")
+    yield Rule("matmuls too small to fill the GPU", short, change, fact=f"each is done in under {SHORT_US} µs")
     yield from _far_from_floor(slow.drop(short.index), tools, tools.tuning)
 
 
@@ -231,10 +231,10 @@ def _far_from_floor(slow: pd.DataFrame, tools: Tools, change: str | None) -> Ite
         yield Rule(f"{op_class}s far from their floor", own, str(change))
 
 
-def _cpu_products(products: pd.DataFrame, tools: Tools, timeline: Timeline) -> Iterator[Rule]:
-    products = products.dropna(subset="floor_us")
-    slow = products[products.floor_us < NEAR_ROOF * products.device_us]
-    has_weights = ~products.op.str.contains("bmm")
+def _cpu_matmuls(matmuls: pd.DataFrame, tools: Tools, timeline: Timeline) -> Iterator[Rule]:
+    matmuls = matmuls.dropna(subset="floor_us")
+    slow = matmuls[matmuls.floor_us < NEAR_ROOF * matmuls.device_us]
+    has_weights = ~matmuls.op.str.contains("bmm")
     facts = timeline.device.facts
     if (threads := facts.get("threads", 0)) and 2 * threads <= facts.get("probed_cores", 0):
         change = f"give torch all {facts['probed_cores']} cores, with torch.set_num_threads"
@@ -243,11 +243,11 @@ def _cpu_products(products: pd.DataFrame, tools: Tools, timeline: Timeline) -> I
     yield from _far_from_floor(slow[has_weights[slow.index] & slow.dtype.eq("float32")], tools, tools.packing)
 
     # int8 has a quarter of float32's bytes, and at most four times its rate.
-    wide = products[has_weights & products.dtype.eq("float32")]
+    wide = matmuls[has_weights & matmuls.dtype.eq("float32")]
     if tools is TOOLS["torch's"]:  # whose dynamic quantisation leaves convolutions alone
         wide = wide[wide.op_class == "matmul"]
     change = f"quantise them to int8, with {tools.quantising}"
-    yield Rule("products in float32", wide, change, narrower_floor_us=wide.floor_us / 4)
+    yield Rule("matmuls in float32", wide, change, narrower_floor_us=wide.floor_us / 4)
     halves = slow[slow.dtype.isin(("bf16", "fp16"))]
     change = "try float32: a CPU without matrix instructions for this format is slower in it"
-    yield Rule("products in a format that the CPU may lack", halves, change, narrower_floor_us=halves.floor_us)
+    yield Rule("matmuls in a format that the CPU may lack", halves, change, narrower_floor_us=halves.floor_us)

@@ -31,7 +31,7 @@ def of_adapter(adapter: Adapter, passes: int, budget_s: float) -> tuple[Timeline
         raise WorkbenchError(f"{adapter.name} is emulated or dumped, so it has no time to profile")
     with contextlib.ExitStack() as stack:
         stack.callback(trace.release)
-        stack.enter_context(trace.session.float32_products(adapter.dtype))
+        stack.enter_context(trace.session.float32_matmuls(adapter.dtype))
         work = adapter.count()
         timeline = _live(trace, passes, budget_s, work)
     return dataclasses.replace(timeline, warnings=adapter.notes + timeline.warnings), work

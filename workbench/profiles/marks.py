@@ -144,7 +144,7 @@ def _sets_up(kernel: Launched) -> bool:
 def _whole(marks: list[Mark], kernels: list[K]) -> list[Mark]:
     """Find the innermost marks that each hold every kind of matmul, convolution and lookup in the trace."""
     working = [call[-1] for call in _calls(kernels) if not _sets_up(call[-1])] if marks else []
-    heavy = [kernel for kernel in working if kernel.op_class in (*op_classes.PRODUCTS, "lookup")] or working
+    heavy = [kernel for kernel in working if kernel.op_class in (*op_classes.MATMULS, "lookup")] or working
     heavy.sort(key=lambda kernel: kernel.launched)
     times = [kernel.launched for kernel in heavy]
     names = [kernel.signature for kernel in heavy]

@@ -82,7 +82,7 @@ def of_trace(trace: Any, count: int, budget_s: float) -> Timeline:
     model = trace.fn
     if not hasattr(model, "feeds"):
         raise WorkbenchError("onnxruntime profiles a graph, and not a function: give the ONNX file")
-    with tempfile.TemporaryDirectory() as folder, trace.session.float32_products("tf32" if model.tf32 else "float32"):
+    with tempfile.TemporaryDirectory() as folder, trace.session.float32_matmuls("tf32" if model.tf32 else "float32"):
         runtime = trace.session.create(model.source, profile_prefix=f"{folder}/profile")
         deadline = time.monotonic() + budget_s
         for done in range(1 + count):
@@ -171,6 +171,6 @@ def _cost(
             return None
         flops = rules.RULES[op]([shape for _, shape in inputs], y, {})
         weight = read.pop(1)
-    elif op_class in op_classes.PRODUCTS and "Softmax" not in op:
+    elif op_class in op_classes.MATMULS and "Softmax" not in op:
         return None
     return OpCost(op, dtype, flops, {"weight": weight} if weight else {}, sum(read) + written, dims, op_class=op_class)

@@ -1,4 +1,4 @@
-"""A profile's table of ops, with each op against its floor, and the sums and doubts that follow from it."""
+"""A profile's table of ops, with each op against its floor, and the sums and warnings that follow from it."""
 
 import collections
 from collections.abc import Sequence
@@ -83,7 +83,7 @@ def totals(ops: pd.DataFrame) -> Row:
     }
 
 
-def doubts(ops: pd.DataFrame, on_chip_bytes: int = 0) -> list[RunWarning]:
+def warnings_of(ops: pd.DataFrame, on_chip_bytes: int = 0) -> list[RunWarning]:
     """Name the ops that have no floor, and those that beat theirs."""
     found = []
     ops = ops.reindex(columns=[*COLUMNS, "stale_shapes", "line"])
@@ -124,7 +124,7 @@ def model_identity(ops: pd.DataFrame) -> str:
     """Say what was profiled, in words that tuning a model seldom changes, and another model seldom shares."""
     flops = ops.flops.sum()
     if flops:
-        return f"products of {wording.flops(float(f'{flops:.2g}'))}"
-    if products := int(ops.op_class.isin(op_classes.PRODUCTS).sum()):
-        return wording.plural(products, "product")
-    return f"{wording.plural(len(ops), 'op')} with no product"
+        return f"matmuls of {wording.flops(float(f'{flops:.2g}'))}"
+    if matmuls := int(ops.op_class.isin(op_classes.MATMULS).sum()):
+        return wording.plural(matmuls, "matmul")
+    return f"{wording.plural(len(ops), 'op')} with no matmul"

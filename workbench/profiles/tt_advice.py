@@ -38,7 +38,7 @@ OTHERS = {
 
 
 def bounds(ops: pd.DataFrame) -> pd.Series:
-    """Give each product tt-perf-report's verdict: DRAM, FLOP or BOTH where it nears that roof, and otherwise SLOW."""
+    """Give each matmul tt-perf-report's verdict: DRAM, FLOP or BOTH where it nears that roof, and otherwise SLOW."""
     dram, flop = ops.dram_share >= NEAR_ROOF, ops.matrix_share >= NEAR_ROOF
     verdicts = pd.Series(np.select([dram & flop, dram, flop], ["BOTH", "DRAM", "FLOP"], "SLOW"), ops.index)
     return verdicts.where(ops.op_class.isin(("matmul", "convolution")) & ops.floor_us.notna())
@@ -53,16 +53,16 @@ def is_first_run(ops: pd.DataFrame) -> bool:
 def advise(ops: pd.DataFrame, timeline: Timeline) -> list[Advice]:
     ops = ops.reindex(columns=list(dict.fromkeys([*ops, *SETTINGS])))
     cores = timeline.device.facts.get("worker_cores") or 0
-    products = ops[ops.bound.notna()]
+    matmuls = ops[ops.bound.notna()]
     rules = [
-        *_matmuls(products[products.op_class == "matmul"]),
-        *_convolutions(products[products.op_class == "convolution"]),
-        *_products(products, cores),
+        *_matmuls(matmuls[matmuls.op_class == "matmul"]),
+        *_convolutions(matmuls[matmuls.op_class == "convolution"]),
+        *_grids_and_fidelities(matmuls, cores),
         *_copies(ops),
         *_others(ops, cores),
     ]
     found = advice.ranked(_dispatch(ops), rules, ops, timeline)
-    # Each product gets what tt-perf-report would say of it, however little it can gain.
+    # Each matmul gets what tt-perf-report would say of it, however little it can gain.
     least_us = advice.LEAST_SHARE * timeline.busy_us
     return [one for one in found if one.gain_us >= least_us or (one.ops.bound.notna().all() and not one.of_gaps)]
 
@@ -96,7 +96,7 @@ def _matmuls(matmuls: pd.DataFrame) -> Iterator[Rule]:
     yield Rule(issue, slow[small], "raise out_subblock_h * out_subblock_w to 2 or more", "a small output subblock")
     yield Rule(issue, slow[in_dram], "place input 0 in L1", "input 0 from DRAM")
     rest = slow[~(unset | narrow | small | in_dram)]
-    fact = "their blocks are sound, and input 0 is in L1"
+    fact = "their blocks are well chosen, and input 0 is in L1"
     yield Rule(issue, rest, "try another sharding, or join those that share an input", fact=fact)
 
 
@@ -110,22 +110,22 @@ def _convolutions(convolutions: pd.DataFrame) -> Iterator[Rule]:
     change = "raise act_block_h_override, so that a subblock has 2 tiles or more"
     yield Rule(issue, slow[small], change, "a small output subblock")
     change = "raise act_block_h_override, or try another shard_layout"
-    yield Rule(issue, slow[~(single | small)], change, fact="their buffers and subblocks are sound")
+    yield Rule(issue, slow[~(single | small)], change, fact="their buffers and subblocks are well chosen")
 
 
-def _products(products: pd.DataFrame, cores: int) -> Iterator[Rule]:
+def _grids_and_fidelities(matmuls: pd.DataFrame, cores: int) -> Iterator[Rule]:
     # One that keeps its cores busy gains from any more of them. A slow one only where most stand idle.
-    growable = products[~products.program_config.astype(str).str.contains("DRAMSharded")]
+    growable = matmuls[~matmuls.program_config.astype(str).str.contains("DRAMSharded")]
     is_busy = growable.bound.isin(("FLOP", "BOTH")) & (growable.cores < cores)
     is_idle = (growable.bound == "SLOW") & (growable.cores < FEW_CORES * cores)
-    yield _larger_grid("products", growable[is_busy | is_idle], cores)
+    yield _larger_grid("matmuls", growable[is_busy | is_idle], cores)
 
-    for (fidelity, enough), own in products.groupby([products.fidelity, products.dtype.map(ENOUGH)]):
+    for (fidelity, enough), own in matmuls.groupby([matmuls.fidelity, matmuls.dtype.map(ENOUGH)]):
         ratio = FIDELITY_PASSES[enough] / FIDELITY_PASSES[fidelity]
         if ratio < 1:
             fact = f"their weights are in {wording.some(own.dtype)}"
             floor_us = floor_with(own, compute_share=ratio)
-            yield Rule(f"products at {fidelity}", own, f"lower math_fidelity to {enough}", "", fact, False, floor_us)
+            yield Rule(f"matmuls at {fidelity}", own, f"lower math_fidelity to {enough}", "", fact, False, floor_us)
 
 
 def _larger_grid(issue: str, ops: pd.DataFrame, cores: int) -> Rule:

@@ -61,14 +61,14 @@ def _left_out(run: Record) -> dict[str, int]:
 def _other_model(a: Record, b: Record) -> list[str]:
     before, after = ([(_name(row), row.get("shapes")) for row in _ops(run)] for run in (a, b))
     lost = [name for name, _ in before[len(after) :]]
-    if after and after == before[: len(after)] and any(op_classes.class_of(n) in op_classes.PRODUCTS for n in lost):
+    if after and after == before[: len(after)] and any(op_classes.class_of(n) in op_classes.MATMULS for n in lost):
         return [f"B ends after the first {len(after):,} of A's {len(before):,} ops, as a file that was cut does"]
 
     least, most = sorted(run["summary"].get("profiled_flops") or _flops(run) for run in (a, b))
     if least and most <= SAME_FLOPS * least:
         return []
     if least and most > OTHER_FLOPS * least:
-        return [f"another model or size: products of {wording.flops(least)} against {wording.flops(most)}"]
+        return [f"another model or size: matmuls of {wording.flops(least)} against {wording.flops(most)}"]
     ours, theirs = _time_by_shapes(a), _time_by_shapes(b)
     shared = max(sum(x[key] for key in y if key in x) / sum(x.values()) for x, y in ((ours, theirs), (theirs, ours)))
     if shared < LEAST_SHARED:

@@ -11,7 +11,7 @@ SHORTEST_ID = 6  # the random end of a run's id
 
 
 def choose(a: Path | None, b: Path | None, root: Path) -> tuple[Path, Path]:
-    """By default B is the newest run under `root`, and A the last sound one before it that is like it."""
+    """By default B is the newest run under `root`, and A the last `ok` one before it that is like it."""
     if a is not None:
         a = locate(a, root)
     b = _newest(root, but=a) if b is None else locate(b, root)

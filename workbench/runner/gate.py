@@ -62,14 +62,14 @@ class Outcome:
     def sentence(self) -> str:
         ratio = self.ratio
         before_ms = statistics.median(self.before_ms)
-        doubt = wording.plural(len(self.before_ms), "round")
+        evidence = wording.plural(len(self.before_ms), "round")
         if len(self.before_ms) >= interleave.MIN_PROCESSES:
-            doubt = f"{ratio.low:.3f} to {ratio.high:.3f}, {doubt}"
+            evidence = f"{ratio.low:.3f} to {ratio.high:.3f}, {evidence}"
         state = {"same": "It is as fast", "unsettled": "Its speed is unsettled"}.get(
             self.verdict, f"It is {self.verdict}"
         )
         times = f"{wording.ms(before_ms)} to {wording.ms(before_ms * ratio.value)}"
-        return f"{answers.sentence([self.answer])} {state}: {times}, or {ratio.value:.3f} times as long ({doubt})."
+        return f"{answers.sentence([self.answer])} {state}: {times}, or {ratio.value:.3f} times as long ({evidence})."
 
 
 def threads() -> int:
@@ -128,7 +128,7 @@ def _round(workers: list[Worker], order: random.Random) -> tuple[float, float]:
 
 def turns_of(trace: Any) -> Callable[[Row], Row]:
     """Give a worker's answers for a trace. A turn's time is its fastest replay: other work only ever adds to one."""
-    timing.require_sound(trace)
+    timing.validate_replay(trace)
     replays = max(2, int(TURN_MS / min(timing.sample_ms(trace) for _ in range(3))))
 
     def answer(request: Row) -> Row:

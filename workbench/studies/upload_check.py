@@ -48,13 +48,13 @@ def _distinct_bytes(counted: Work, session: Session) -> int:
 
 
 def _matrix_bytes(counted: Work, session: Session) -> int:
-    products = [cost for cost in counted.costs if cost.flops and not ATTENTION.search(cost.op)]
+    matmuls = [cost for cost in counted.costs if cost.flops and not ATTENTION.search(cost.op)]
     casts = [cost for cost in counted.costs if cost.op in CASTS]
-    return _distinct_bytes(Work(products + casts), session)
+    return _distinct_bytes(Work(matmuls + casts), session)
 
 
 def _cached_bytes(counted: Work, trace: Trace, session: Session) -> int:
-    """Attention that is written as plain products takes an earlier stage's keys and values as matrices."""
+    """Attention that is written as plain matmuls takes an earlier stage's keys and values as matrices."""
     if any(ATTENTION.search(cost.op) for cost in counted.costs):
         return 0
     earlier = [y for other in session.traces if other is not trace for y in arrays.tensors(other.outputs)]

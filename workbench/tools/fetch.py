@@ -19,7 +19,7 @@ def main(words: Sequence[str]) -> int:
     found = hosts.find(",".join(args.names).split(","), args.hosts)
     if any(host.slurm for host in found.values()):
         raise WorkbenchError("fetch needs a host that ssh reaches, such as the node that ran the Slurm job")
-    jobs = [client.Job(name) for name in found]
+    jobs = [client.RemoteJob(name) for name in found]
     client.Client(found, args.out.expanduser().absolute()).run_all(jobs)
     print(*[str(folder) for job in jobs for folder in job.folders] or ["nothing was fetched"], sep="\n")
     return int(any(job.error for job in jobs))

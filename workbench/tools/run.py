@@ -47,7 +47,7 @@ def _run_on_hosts(target: str, is_suite: bool, given: dict[str, Any]) -> int:
         notebook = find_notebook(study)
         known = [*parameters.declared(_read(notebook)), "rounds"]  # a misspelling stops everything before it starts
         values = parameters.check_names(values, known) | parameters.check_names(given, known)
-        jobs.append(client.Job(host, notebook, values, label))
+        jobs.append(client.RemoteJob(host, notebook, values, label))
     found = hosts.find([job.host for job in jobs], hosts_file and settings.find(hosts_file))
     client.Client(found, settings.find(out) if out else runs.default_root(), loose_files=bool(out)).run_all(jobs)
     print(suite.table([suite.outcome(job) for job in jobs]))

@@ -25,7 +25,7 @@ CALLS = "jit pjit closed_call core_call custom_jvp_call custom_vjp_call custom_v
 SAME_VALUES = "convert_element_type copy copy_p stop_gradient device_put name sharding_constraint".split()
 RESHAPES = ("reshape", "squeeze", "expand_dims", "broadcast_in_dim")
 # These multiply no matrices, whatever they read. Nor does an op whose result has its operands' broadcast shape.
-NO_PRODUCT = ("reduce", "arg", "cum", "scatter", "gather", "dynamic", "concatenate", "pad", "split", "top_k", "slice")
+NO_MATMUL = ("reduce", "arg", "cum", "scatter", "gather", "dynamic", "concatenate", "pad", "split", "top_k", "slice")
 OPAQUE = (
     *("callback", "ffi_call", "pallas", "custom", "cudnn", "attention", "shard_map", "pmap", "dot", "matmul", "fft"),
     *("cholesky", "solve", "svd", "eig", "qr", "lu", "householder"),
@@ -279,7 +279,7 @@ def _flops(op: str, params: dict[str, Any], operands: list[Value], results: list
 def _may_multiply(op: str, operands: list[Value], results: list[Value]) -> bool:
     if any(word == op or (len(word) > 2 and word in op) for word in OPAQUE):
         return not op.startswith("debug")
-    if op.startswith(NO_PRODUCT) or op in RESHAPES or not results:
+    if op.startswith(NO_MATMUL) or op in RESHAPES or not results:
         return False
     matrices = [x for x in operands if x.view and not x.view.is_input and len(x.shape) > 1]
     return any(len(x.shape) != len(results[0].shape) for x in matrices)

@@ -30,7 +30,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def contract(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
-    """A product summed in float32. Float32 operands stay so: a GPU would round them to TF32."""
+    """A matmul summed in float32. Float32 operands stay so: a GPU would round them to TF32."""
     precision = "highest" if a.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
@@ -56,7 +56,7 @@ def _norm(x: Tensor, scale: Tensor | None, shift: Tensor | None, kind: str, eps:
 @partial(jax.jit, static_argnames=("scale", "operands"))
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, operands: Any) -> Tensor:
     *batch, heads, rows, d = q.shape
-    # The query heads that share a KV head become more rows of one product.
+    # The query heads that share a KV head become more rows of one matmul.
     grouped = q.reshape(*batch, k.shape[-3], -1, d)
     scores = contract("...qd,...kd->...qk", grouped.astype(operands), k.astype(operands)) * scale
     if mask is not None:
@@ -70,7 +70,7 @@ class JaxOps:
 
     def __init__(self, weights: Mapping[str, Any], dtype: str = "float32", device: Any = None) -> None:
         self.dtype, self.device = DTYPES[dtype], device or jax.devices("cpu")[0]
-        # XLA's narrow products on a CPU are slower than an upcast and a float32 one, and give the same sums.
+        # XLA's narrow matmuls on a CPU are slower than an upcast and a float32 one, and give the same sums.
         self.operands = jnp.float32 if self.device.platform == "cpu" else self.dtype
         self.weights = {name: self.upload(array) for name, array in weights.items()}
 
@@ -83,7 +83,7 @@ class JaxOps:
         return self.weights[name]
 
     def matmul(self, x: Tensor, weight: str, bias: str | None) -> Tensor:
-        """The product inside `linear`: the step that quantised variants replace."""
+        """The matmul inside `linear`: the step that quantised variants replace."""
         y = contract("...k,kn->...n", x.astype(self.operands), self.weight(weight).astype(self.operands))
         return (y + self.weight(bias) if bias else y).astype(self.dtype)
 

@@ -112,7 +112,7 @@ class JaxSession(Session):
             advice = "check JAX_PLATFORMS" if plugins else 'install its CUDA build, as pip install ".[cuda]" does'
         return f"{library} cannot use {self.device.name} ({cause}): {advice}"
 
-    def float32_products(self, dtype: str) -> contextlib.AbstractContextManager[object]:
+    def float32_matmuls(self, dtype: str) -> contextlib.AbstractContextManager[object]:
         return jax.default_matmul_precision("tensorfloat32" if dtype == "tf32" else "highest")
 
     def upload(self, x: Any) -> Any:

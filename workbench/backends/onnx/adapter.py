@@ -119,7 +119,7 @@ class OnnxAdapter(Reference):
         return self.dtype == "fp16" and self.numerics == "native" and self.session.device.kind == "cpu"
 
     def _load(self, graph: Path | bytes) -> Any:
-        with self.session.float32_products(self.dtype if self.numerics == "native" else "float32"):
+        with self.session.float32_matmuls(self.dtype if self.numerics == "native" else "float32"):
             return self.session.load(graph)
 
     def count(self, tiled: bool = False) -> Work:
@@ -164,7 +164,7 @@ class OnnxAdapter(Reference):
 
     def walk(self, visit: Visit, known: Collection[str] | None = None) -> None:
         try:
-            with self.session.float32_products("float32"):
+            with self.session.float32_matmuls("float32"):
                 self._walker.walk(self.feeds, visit)
         except WorkbenchError:
             raise

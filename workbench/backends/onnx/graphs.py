@@ -13,7 +13,7 @@ from workbench.backends.emulation import COARSE_INT8, Formats, Weight
 from workbench.backends.onnx import loading
 from workbench.core import formats
 
-PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Attention")
+MATMULS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Attention")
 SHAPE_ONLY = ("Shape", "Size")
 PACKED = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")  # their weights are bytes, whatever their bits
 
@@ -153,7 +153,7 @@ def emulate(model: Any, chosen: Formats, activation_format: str) -> Any:
         if node.op_type == "Transpose" and node.input[0] in matrices:
             matrices[node.output[0]] = matrices[node.input[0]]
         own = [matrices[name] for name in node.input[1:] if name in matrices]
-        if node.op_type in PRODUCTS and own:
+        if node.op_type in MATMULS and own:
             dtype = emulation.input_format(chosen[own[0]]) or activation_format
             if dtype != "float32":
                 weight = known[own[0]]
@@ -165,9 +165,9 @@ def emulate(model: Any, chosen: Formats, activation_format: str) -> Any:
     return model
 
 
-def _rounding(product: Any, y: str, dtype: str, opset: int, channels: int) -> list[Any]:
-    """Return nodes that round a product's input to `y`, from ops that every opset since 11 has."""
-    x = product.input[0]
+def _rounding(matmul: Any, y: str, dtype: str, opset: int, channels: int) -> list[Any]:
+    """Return nodes that round a matmul's input to `y`, from ops that every opset since 11 has."""
+    x = matmul.input[0]
 
     def constant(name: str, value: Any) -> Any:
         return helper.make_node("Constant", [], [f"{y} {name}"], value=numpy_helper.from_array(np.asarray(value)))
@@ -190,7 +190,7 @@ def _rounding(product: Any, y: str, dtype: str, opset: int, channels: int) -> li
             helper.make_node("Shape", [x], [f"{y} shape"]),
             helper.make_node("Reshape", [f"{y} grouped", f"{y} shape"], [y]),
         ]
-    if dtype == "int8" and product.op_type in ("MatMul", "Gemm"):
+    if dtype == "int8" and matmul.op_type in ("MatMul", "Gemm"):
         return _int8_by_row(x, y, opset)
     if dtype in ("int8", COARSE_INT8):
         parts = [f"{y} {part}" for part in ("values", "scale", "zero")]

@@ -14,7 +14,7 @@ from workbench.core import formats
 from workbench.core.formats import Calibrated
 
 LARGEST_BIAS = 2**30  # in steps, so that it fits in 32 bits beside the sum
-FUSING = ("Conv", "ConvTranspose", "Gemm", "MaxPool", "Reshape", "Transpose")  # products, and what a scale moves past
+FUSING = ("Conv", "ConvTranspose", "Gemm", "MaxPool", "Reshape", "Transpose")  # matmuls, and what a scale moves past
 
 
 class Writer(abc.ABC):
@@ -45,7 +45,7 @@ class Writer(abc.ABC):
                 self._look_up(new, matrix, scales, inverses)
             else:
                 x = new.add("Mul", node.input[0], inverses) if inverses else node.input[0]
-                self.product(new, x, self.scale(name, dtype), operand)
+                self.matmul(new, x, self.scale(name, dtype), operand)
 
     def store(self, name: str, values: np.ndarray, least_step: Any = 0.0) -> tuple[str, str, str]:
         """Add the integers, the scales and the zero points of a weight whose outputs come first."""
@@ -66,9 +66,9 @@ class Writer(abc.ABC):
         return step, self.rewrite.constant(f"{name}_activation_zero_point", zero_point)
 
     def fence(self, new: Replacement, y: str) -> None:
-        """End a convolution with an op that changes nothing, where a product may follow directly.
+        """End a convolution with an op that changes nothing, where a matmul may follow directly.
 
-        On a CPU, onnxruntime turns any product between two quantisations into one with signed weights, which saturate.
+        On a CPU, onnxruntime turns any matmul between two quantisations into one with signed weights, which saturate.
         """
         if any(reader.op_type in FUSING for reader in self.consumers[new.output]):
             new.add("Max", y, self.rewrite.constant("minus_infinity", np.float32(-np.inf)))
@@ -84,10 +84,10 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def operand(self, matrix: str, scales: str, zeros: str) -> tuple[str, ...]:
-        """Return what `product` needs of a stored matrix."""
+        """Return what `matmul` needs of a stored matrix."""
 
     @abc.abstractmethod
-    def product(self, new: Replacement, x: str, scale: tuple[str, str], operand: tuple[str, ...]) -> None: ...
+    def matmul(self, new: Replacement, x: str, scale: tuple[str, str], operand: tuple[str, ...]) -> None: ...
 
     @abc.abstractmethod
     def convolution(self, node: Any, dtype: Calibrated) -> None: ...
@@ -97,7 +97,7 @@ class Writer(abc.ABC):
 
 
 class ForTensorRT(Writer):
-    """Signed and symmetric QuantizeLinear and DequantizeLinear on a product's operands, which TensorRT fuses."""
+    """Signed and symmetric QuantizeLinear and DequantizeLinear on a matmul's operands, which TensorRT fuses."""
 
     integers = np.int8
     zero = 0
@@ -105,7 +105,7 @@ class ForTensorRT(Writer):
     def operand(self, matrix: str, scales: str, zeros: str) -> tuple[str, ...]:
         return matrix, scales, zeros
 
-    def product(self, new: Replacement, x: str, scale: tuple[str, str], operand: tuple[str, ...]) -> None:
+    def matmul(self, new: Replacement, x: str, scale: tuple[str, str], operand: tuple[str, ...]) -> None:
         x = new.add("DequantizeLinear", new.add("QuantizeLinear", x, *scale), *scale)
         matrix = new.add("Transpose", new.add("DequantizeLinear", *operand, axis=0), perm=[1, 0])
         new.add_bias(new.add("MatMul", x, matrix))
@@ -122,7 +122,7 @@ class ForTensorRT(Writer):
 class ForCpu(Writer):
     """onnxruntime's integer ops by name, since it fuses QuantizeLinear and DequantizeLinear only for some shapes.
 
-    All is unsigned: on x86 without VNNI, products with signed weights are summed in 16 bits, and saturate.
+    All is unsigned: on x86 without VNNI, matmuls with signed weights are summed in 16 bits, and saturate.
     """
 
     integers = np.uint8
@@ -142,7 +142,7 @@ class ForCpu(Writer):
     def _weights_zero_point(self) -> str:
         return self.rewrite.constant("int8_zero_point", self.integers(self.zero))
 
-    def product(self, new: Replacement, x: str, scale: tuple[str, str], operand: tuple[str, ...]) -> None:
+    def matmul(self, new: Replacement, x: str, scale: tuple[str, str], operand: tuple[str, ...]) -> None:
         matrix, scales, zero = operand
         inputs = [new.add("QuantizeLinear", x, *scale), matrix, scale[0], scales, scale[1], zero]
         bias = self.rewrite.stored.get(new.bias)

@@ -25,7 +25,7 @@ def on_gpu(providers: Sequence[str]) -> bool:
 
 
 # By the type of the weights: the op, and the types of its input and its output.
-PRODUCTS = {
+MATMULS = {
     "float32": ("MatMul", onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT),
     "int8": ("MatMulInteger", onnx.TensorProto.UINT8, onnx.TensorProto.INT32),
 }
@@ -33,7 +33,7 @@ PRODUCTS = {
 
 def matmul_model(weight: Any) -> bytes:
     """y = x @ weight, the smallest graph that needs a provider's libraries."""
-    op, x_type, y_type = PRODUCTS[weight.dtype.name]
+    op, x_type, y_type = MATMULS[weight.dtype.name]
     x = onnx.helper.make_tensor_value_info("x", x_type, ["rows", None])
     y = onnx.helper.make_tensor_value_info("y", y_type, ["rows", None])
     node = onnx.helper.make_node(op, ["x", "w"], ["y"])
@@ -44,7 +44,7 @@ def matmul_model(weight: Any) -> bytes:
 
 
 def trial_model() -> bytes:
-    """A product needs cuBLAS, which has code for every GPU. Tanh needs a kernel of onnxruntime's own, which may not."""
+    """A matmul needs cuBLAS, which has code for every GPU. Tanh needs a kernel of onnxruntime's own, which may not."""
     model = onnx.load_from_string(matmul_model(np.eye(2, dtype=np.float32)))
     model.graph.node[0].input[0] = "squashed"
     model.graph.node.insert(0, onnx.helper.make_node("Tanh", ["x"], ["squashed"]))

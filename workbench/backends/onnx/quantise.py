@@ -69,7 +69,7 @@ def quantise(
 
     texts = []
     if left:
-        texts.append(f"in the graph, no plain product or look-up reads {wording.some(left, 3)}, which stay in floats")
+        texts.append(f"in the graph, no plain matmul or look-up reads {wording.some(left, 3)}, which stay in floats")
     if activations == "bf16":
         texts.append("onnxruntime has no kernels for bf16, so the graph stores that and computes in float32")
     return model, [RunWarning("fallback", text) for text in texts]
@@ -125,12 +125,12 @@ def _pack(rewrite: Rewrite, name: str, dtype: str) -> None:
         blocks = rewrite.derived(f"{rows}_blocks", "Reshape", rows, shape)
 
     layout: dict[str, Any] = {"domain": CONTRIB, "bits": bits, "block_size": formats.GROUP}
-    product = {"K": values.shape[0], "N": values.shape[1]}
+    matmul = {"K": values.shape[0], "N": values.shape[1]}
     if isinstance(dtype, formats.Int8Products):
-        product["accuracy_level"] = INT8_PRODUCTS
+        matmul["accuracy_level"] = INT8_PRODUCTS
     for node, kind, _ in rewrite.readers[name]:
         new = rewrite.replace(node)
         if kind == "table":
             new.add("GatherBlockQuantized", rows, node.input[1], *constants, gather_axis=0, quantize_axis=1, **layout)
         else:
-            new.add_bias(new.add("MatMulNBits", node.input[0], blocks, *constants, **layout | product))
+            new.add_bias(new.add("MatMulNBits", node.input[0], blocks, *constants, **layout | matmul))

@@ -34,9 +34,9 @@ class Replacement:
         self.nodes.append(node)
         return node.output[0]
 
-    def add_bias(self, product: str) -> None:
+    def add_bias(self, matmul: str) -> None:
         if self.bias:
-            self.add("Add", product, self.bias)
+            self.add("Add", matmul, self.bias)
 
 
 class Rewrite:

@@ -12,7 +12,7 @@ IN_INT8 = ("Integer", "QLinear", "DynamicQuantize", "QGemm", "QAttention")
 # Standard ops that multiply, or may, and have no rule.
 UNRULED = ("DeformConv", "DFT", "STFT", "Det", "Einsum", "CausalConvWithState", "LinearAttention")
 # Words in the names of onnxruntime's own ops that multiply no matrices.
-NO_PRODUCT = """Norm Gelu Softmax Rotary Pool Gather QuantizeLinear DequantizeLinear Pad BiasAdd Scaler
+NO_MATMUL = """Norm Gelu Softmax Rotary Pool Gather QuantizeLinear DequantizeLinear Pad BiasAdd Scaler
 QLinearAdd QLinearMul QLinearConcat QLinearSigmoid QLinearLeakyRelu""".split()
 
 
@@ -95,4 +95,4 @@ def flops(node: Any, inputs: Sequence[Shape], output: Shape, attributes: Mapping
         return rule(inputs, output, attributes)
     if node.domain in ("", "ai.onnx"):
         return None if op in UNRULED else 0
-    return 0 if any(word in op for word in NO_PRODUCT) else None
+    return 0 if any(word in op for word in NO_MATMUL) else None

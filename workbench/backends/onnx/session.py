@@ -111,7 +111,7 @@ class BoundTrace(Trace):
             self.launch()
             return
         sizes = _free_axes(model.runtime, feeds)
-        with self.session.float32_products("tf32" if model.tf32 else "float32"):
+        with self.session.float32_matmuls("tf32" if model.tf32 else "float32"):
             if self.session.cuda:
                 try:
                     self._bind(self.session.create(model.source, sizes, cuda_graph=True), feeds)
@@ -191,7 +191,7 @@ class OrtSession(Session):
             self.device.facts |= nvml.facts(self.device.facts["uuid"])
 
     @contextlib.contextmanager
-    def float32_products(self, dtype: str) -> Iterator[None]:
+    def float32_matmuls(self, dtype: str) -> Iterator[None]:
         """A graph keeps the setting that it was loaded under."""
         usual = self.tf32
         self.tf32 = dtype == "tf32"

@@ -183,9 +183,9 @@ class TorchAdapter(Stateful):
         return own._with_lengths_on_host()
 
     def under_autocast(self) -> None:
-        """Take on the format of its products, if its own code puts those of its float32 weights in 16 bits."""
-        products = self.work.flops_by_dtype
-        if halves := [dtype for dtype in HALVES.values() if products.get(dtype)]:
+        """Take on the format of its matmuls, if its own code puts those of its float32 weights in 16 bits."""
+        matmuls = self.work.flops_by_dtype
+        if halves := [dtype for dtype in HALVES.values() if matmuls.get(dtype)]:
             self.name = self.name.replace(self.dtype, halves[0])
             self.dtype = halves[0]
 
@@ -368,7 +368,7 @@ class TorchAdapter(Stateful):
         weights = reference.weights()
         tables = [name for name in chosen if name not in weights and ".running_" not in f".{name}"]
         if tables:
-            text = f"the port holds {wording.some(tables)} in 16 bits; rounded frequencies err more at each position"
+            text = f"the port holds {wording.some(tables)} in 16 bits; their error grows with the position"
             self.notes.append(RunWarning("cast", text))
         return reference.emulated(chosen, "float32") if chosen else reference, wide
 

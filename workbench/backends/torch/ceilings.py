@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from workbench.backends import probing
-from workbench.backends.torch import cpu_products
+from workbench.backends.torch import cpu_matmuls
 from workbench.backends.torch.float32 import float32_precision
 from workbench.backends.torch.ops import DTYPES
 from workbench.core import timing
@@ -51,7 +51,7 @@ def _gpu_read_gbs(session: Any) -> float:
 
 
 def _matmuls(session: Any, n: int, dtype: str) -> list[Callable[[], Any]]:
-    """One square product in each way that this device has."""
+    """One square matmul in each way that this device has."""
     own = {"device": session.torch_device, "generator": torch.Generator(session.torch_device)}  # not the user's
     if dtype == "int8":
         a, b = torch.randint(-128, 128, (2, n, n), dtype=torch.int8, **own)
@@ -60,10 +60,10 @@ def _matmuls(session: Any, n: int, dtype: str) -> list[Callable[[], Any]]:
     if dtype == "fp8_e4m3":
         one = torch.ones((), device=session.torch_device)
         return [lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)]
-    if session.cuda or not cpu_products.has_onednn(b.dtype):
+    if session.cuda or not cpu_matmuls.has_onednn(b.dtype):
         return [lambda: a @ b.T]
-    packed = cpu_products.pack(b)
-    return [lambda: a @ b.T, lambda: cpu_products.onednn(a, packed, None, None)]
+    packed = cpu_matmuls.pack(b)
+    return [lambda: a @ b.T, lambda: cpu_matmuls.onednn(a, packed, None, None)]
 
 
 def _best_ms(session: Any, ways: list[Callable[[], Any]]) -> float:

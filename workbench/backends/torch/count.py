@@ -391,6 +391,6 @@ def _may_multiply(op: Any, name: str, reads_matrix: bool) -> bool:
     is_torchs = getattr(op, "namespace", "") in ("aten", "prims", "quantized", "quantized_decomposed")
     if not is_torchs:
         return True
-    if rules.NO_PRODUCT.search(name) or str(getattr(op, "tags", "")).count("reduction"):
+    if rules.NO_MATMUL.search(name) or str(getattr(op, "tags", "")).count("reduction"):
         return False
-    return reads_matrix or bool(rules.LIKE_A_PRODUCT.search(name))
+    return reads_matrix or bool(rules.LIKE_A_MATMUL.search(name))

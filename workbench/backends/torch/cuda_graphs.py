@@ -98,12 +98,12 @@ def rehearsing() -> Iterator[mock.Mock]:
 
 
 def other_kernels(call: Callable[[], Any], restore: Callable[[], None]) -> str:
-    """Say how the products of a captured call differ from an eager one's, as those of transformers' attention do."""
+    """Say how the matmuls of a captured call differ from an eager one's, as those of transformers' attention do."""
     restore()
-    with _Products() as eager:
+    with _Matmuls() as eager:
         call()
     restore()
-    with rehearsing(), _Products() as captured:
+    with rehearsing(), _Matmuls() as captured:
         call()
     if eager.names == captured.names:
         return ""
@@ -111,7 +111,7 @@ def other_kernels(call: Callable[[], Any], restore: Callable[[], None]) -> str:
     return f"the model sees the capture, and runs other kernels in it: {ours} where an eager call has {theirs}"
 
 
-class _Products(TorchDispatchMode):
+class _Matmuls(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Whether torch's float32 products keep all their bits.
+"""Whether torch's float32 matmuls keep all their bits.
 
 torch has an older and a newer set of flags for that, and raises where one is read that the other contradicts. User
 code and torch's own compiler read either, so both are kept in step.
@@ -82,7 +82,7 @@ def float32_precision(dtype: str) -> contextlib.AbstractContextManager[None]:
 
 
 def multiplies_in_tf32(op: str, device: torch.device) -> bool:
-    """Tell whether a float32 product would run on the tensor cores, by torch's flags as they are now."""
+    """Tell whether a float32 matmul would run on the tensor cores, by torch's flags as they are now."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
         return False
     if "attention" in op:  # the fused kernel always does, three times over

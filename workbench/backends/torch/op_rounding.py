@@ -20,7 +20,7 @@ from workbench.core.errors import WorkbenchError, nearest
 
 TYPES = {name: dtype for dtype, name in emulate.HALVES.items()}
 QUICK = (*TYPES, REORDERED)  # to round to; a weight in any other format is rounded once, and kept
-OPERANDS = {  # of each product, the places of its operands
+OPERANDS = {  # of each matmul, the places of its operands
     **dict.fromkeys(("mm", "bmm", "mv", "matmul", "linear"), (0, 1)),
     **dict.fromkeys(("addmm", "baddbmm"), (1, 2)),
     "convolution": (0,),
@@ -159,7 +159,7 @@ class _Rounding(TorchDispatchMode):
         return self.narrow.get(address(x)) if address(x) else ACTIVATION
 
     def _round_operands(self, name: str, args: list[Any], kinds: set[str | None]) -> None:
-        """Put a product's activations in their format, and then in the matrix's if it multiplies in that."""
+        """Put a matmul's activations in their format, and then in the matrix's if it multiplies in that."""
         both = next(filter(None, map(emulation.input_format, kinds)), None)
         for i in OPERANDS[name]:
             kind = self._kind(args[i])

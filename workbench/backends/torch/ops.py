@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from workbench.backends import emulation
-from workbench.backends.torch import cpu_products
+from workbench.backends.torch import cpu_matmuls
 from workbench.backends.torch.rounding import round_activation, round_weight
 from workbench.core import formats
 from workbench.core.errors import WorkbenchError
@@ -73,7 +73,7 @@ class TorchOps:
             return self.upload(array)
         shape = tuple(array.shape)
         if len(shape) != 2 or (self.device.type == "cuda" and any(n % 16 for n in shape)):
-            raise WorkbenchError(f"FP8 products need a matrix whose sides are multiples of 16, and {name} is {shape}")
+            raise WorkbenchError(f"FP8 matmuls need a matrix whose sides are multiples of 16, and {name} is {shape}")
         w, self.scales[name] = quantize_fp8(torch.as_tensor(array).to(self.device))
         return w.T.contiguous().T  # cuBLASLt wants it column-major
 
@@ -81,7 +81,7 @@ class TorchOps:
         return self.weights[name]
 
     def matmul(self, x: Tensor, weight: str, bias: str | None) -> Tensor:
-        """The product inside `linear`: the step that quantised and emulated variants replace."""
+        """The matmul inside `linear`: the step that quantised and emulated variants replace."""
         w, b = self.weight(weight), self.weight(bias) if bias else None
         if weight not in self.scales:
             return functional.linear(x, w.T, b)
@@ -181,12 +181,12 @@ class EmulatingOps(TorchOps):
             x = round_activation(self.plan[weight].dtype, x)
         matrix = self._widened(weight)
         b = self.weight(bias) if bias else None
-        if self.device.type == "cpu" and cpu_products.prefers_onednn(x, matrix, packed=False):
-            return cpu_products.onednn(x, matrix, b, None)
+        if self.device.type == "cpu" and cpu_matmuls.prefers_onednn(x, matrix, packed=False):
+            return cpu_matmuls.onednn(x, matrix, b, None)
         return functional.linear(x, matrix, b)
 
     def _widened(self, name: str) -> Tensor:
-        """[out, in] in float32. One buffer serves every matrix, since fresh memory would cost more than the product."""
+        """[out, in] in float32. One buffer serves every matrix, since fresh memory would cost more than the matmul."""
         stored = self.weights[name].T
         if stored.dtype == torch.float32:
             return stored

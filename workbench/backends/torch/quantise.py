@@ -25,7 +25,7 @@ KNOWN = (*runtimes.EXPORTED, "fp8_e4m3")
 def apply(reference: TorchAdapter, chosen: Formats, activations: str, uses: Mapping[str, Use]) -> Any:
     """Return a copy of the module or the method, which casts its float inputs to `activations` and computes in that.
 
-    On a GPU it is compiled if it has int8 products. Uncompiled, torchao's formats its input as text, and so waits.
+    On a GPU it is compiled if it has int8 matmuls. Uncompiled, torchao's formats its input as text, and so waits.
     """
     runtimes.require_formats(chosen, KNOWN, "torchao")
     module = reference.cast(activations, activations, reference.device).module.requires_grad_(False)
@@ -62,7 +62,9 @@ def shortfalls(module: nn.Module, chosen: Formats, uses: Mapping[str, Use]) -> l
     if left := [name for name, dtype in quantised.items() if not _has_kernel(module, name, dtype, uses)]:
         texts.append(f"torchao has no kernel for {wording.some(left, 3)}, which stay in floats")
     if any(_keeps_input(dtype, uses[name]) for name, dtype in quantised.items() if name not in left):
-        texts.append("torchao leaves some inputs in floats that the policy rounds, so it errs less than was emulated")
+        texts.append(
+            "torchao leaves some inputs in floats that the policy rounds, so its error is under the emulated one"
+        )
     if "int4_weights" in quantised.values():
         texts.append("torchao holds int4_weights in a byte each, so only the ONNX file is as small as the policy")
     return [RunWarning("fallback", text) for text in texts]

@@ -14,12 +14,12 @@ Rule = Callable[[Args, Any], int]
 
 FREE = ("_unsafe_view", "sym_size", "sym_stride", "sym_numel", "is_same_size", "_nested_tensor_size")
 BLANK = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-# An op that is named like a product, and has no rule, is reported even if it reads no weight.
-LIKE_A_PRODUCT = re.compile(
+# An op that is named like a matmul, and has no rule, is reported even if it reads no weight.
+LIKE_A_MATMUL = re.compile(
     r"mm($|_)|matmul|conv(?!ert)|attention|rnn|lstm|gru|(?<![a-z])linear|dist$|linalg_|fft|solve"
 )
 # These multiply no matrices, whatever they read.
-NO_PRODUCT = re.compile(
+NO_MATMUL = re.compile(
     r"norm|copy|clone|cat$|stack|index|gather|scatter|embedding|pad|pool|upsample|softmax|repeat|flip|roll|tri[lu]$"
     r"|quantize|qparams|fill|_like$|^new_|prelu|where|take|sort|topk|cumsum|grid_sampler|dropout|to_dense|to_mkldnn"
     r"|^(add|mul|relu|add_relu|sigmoid|hardswish|leaky_relu|sum|mean|equal|nonzero|masked_select|_local_scalar_dense)_?$"
@@ -148,7 +148,7 @@ def _named(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
-# The products of two operands, by the place of the left one.
+# The matmuls of two operands, by the place of the left one.
 LEFT = {
     **dict.fromkeys("mm bmm mv dot vdot matmul linear mkldnn_linear _linear_pointwise _mkl_linear".split(), 0),
     **dict.fromkeys("_int_mm _scaled_mm _scaled_mm_v2 _weight_int8pack_mm _dyn_quant_matmul_4bit".split(), 0),
@@ -181,7 +181,7 @@ PACKED_RULES: dict[str, Rule] = {
     **_named("conv1d_dynamic conv2d_dynamic conv3d_dynamic conv2d_add conv2d_add_relu", _forward_convolution),
     **_named("conv_transpose1d conv_transpose2d conv_transpose3d", _transposed_convolution),
 }
-# The gates of a cell whose products are ops of their own.
+# The gates of a cell whose matmuls are ops of their own.
 RULES |= _named("_thnn_fused_lstm_cell _thnn_fused_gru_cell", lambda *_: 0)
 
 
@@ -195,7 +195,7 @@ def dims_of(name: str, args: Args, result: Any) -> tuple[int, ...]:
 
 
 def weight_of(name: str, args: Args) -> torch.Tensor | None:
-    """Return the operand that is usually a product's weight, for a trace, which does not say."""
+    """Return the operand that is usually a matmul's weight, for a trace, which does not say."""
     if name in LEFT and "bmm" not in name:
         return args[LEFT[name] + 1]
     return args[1] if name in RULES and "conv" in name else None

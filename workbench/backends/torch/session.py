@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.backends.torch import ceilings, cpu_products, cuda_graphs
+from workbench.backends.torch import ceilings, cpu_matmuls, cuda_graphs
 from workbench.backends.torch.float32 import Flags, float32_precision
 from workbench.core import arrays
 from workbench.core.errors import RunWarning, WorkbenchError
@@ -111,7 +111,7 @@ class TorchSession(Session):
         facts["torch"] = str(torch.__version__)
         if not self.cuda:
             facts |= {"threads": torch.get_num_threads(), "instructions": torch.backends.cpu.get_cpu_capability()}
-            facts["onednn"] = cpu_products.has_onednn(torch.float32)
+            facts["onednn"] = cpu_matmuls.has_onednn(torch.float32)
             return
         if trouble := hardware.driver_too_old(self.device, f"torch {torch.__version__}", torch.version.cuda):
             raise WorkbenchError(trouble)
@@ -139,7 +139,7 @@ class TorchSession(Session):
     def bracket_overhead_ms(self) -> float:
         return cuda_graphs.overhead_ms()
 
-    def float32_products(self, dtype: str) -> contextlib.AbstractContextManager[object]:
+    def float32_matmuls(self, dtype: str) -> contextlib.AbstractContextManager[object]:
         return float32_precision(dtype)
 
     def upload(self, x: Any) -> Any:

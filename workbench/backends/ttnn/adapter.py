@@ -59,7 +59,7 @@ class TtnnAdapter(FunctionAdapter):
         return super().fitted(x, wanted) if x.size <= max(map(_values_in_tiles, shapes)) else x
 
     def own_rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
-        """Give each matrix the format of its module's products in the port, and the rest the narrowest."""
+        """Give each matrix the format of its module's matmuls in the port, and the rest the narrowest."""
         names = taps.module_names(self.fn, {name.rpartition(".")[0] for name in weights}, self.names)
         chosen = emulation.uniform(weights, self.dtype)
         by_module: dict[str, list[str]] = {}

@@ -23,8 +23,8 @@ Node = dict[str, Any]
 MARK = "workbench call "
 DECODING = ("SdpaDecode", "ScaledDotProductAttentionDecode")
 INTEGER_BYTES = {"uint8": 1, "uint16": 2, "uint32": 4, "int32": 4}
-LIKE_A_PRODUCT = re.compile(r"Matmul|Conv(?!ert)|SDPA|Sdpa|Attn|Attention|Linear|Dot|Moe|MoE|Generic")
-NO_PRODUCT = re.compile(
+LIKE_A_MATMUL = re.compile(r"Matmul|Conv(?!ert)|SDPA|Sdpa|Attn|Attention|Linear|Dot|Moe|MoE|Generic")
+NO_MATMUL = re.compile(
     r"Binary|Unary|Ternary|Where|Norm|Softmax|Embedding|Gather|Scatter|Reshape|Transpose|Permute|Slice|Concat|Pad|ilize"
     r"|Shard|shard|Copy|Clone|Move|Typecast|Heads|Rotary|Repeat|Reduce|Pool|Halo|Upsample|Cache|Fill|Bcast|Split|Fold"
 )
@@ -242,8 +242,8 @@ class _Counter:
         flops = _flops(kind, op, every)
         if kind in DECODING and (keys := self._keys(op)):
             flops = 4 * math.prod(op.inputs[0].shape[-2:]) * sum(keys)
-        unknown = bool(traffic.weights) and not NO_PRODUCT.search(kind)
-        if flops is None and (unknown or LIKE_A_PRODUCT.search(kind)):
+        unknown = bool(traffic.weights) and not NO_MATMUL.search(kind)
+        if flops is None and (unknown or LIKE_A_MATMUL.search(kind)):
             self.uncounted.append(f"{kind} in {name}")
         operands = op.inputs[1:2] if flops else []
         fidelity = re.search(r"math_fidelity=(\w+)", op.arguments)

@@ -20,7 +20,7 @@ from workbench.core.work import OpCost
 
 Tap = Callable[[str, Any], object]
 
-# Their default exponential is approximate. On the simulator they have an error of 1% to 2.5%, as a product at LoFi has.
+# Their default exponential is approximate. On the simulator they have an error of 1% to 2.5%, as a matmul at LoFi has.
 APPROXIMATES = re.compile("softmax|scaled_dot_product_attention")
 
 
@@ -63,7 +63,7 @@ class Recorder:
         value.taps.append(tap)
 
     def add_fidelities(self, costs: Sequence[OpCost]) -> None:
-        """Give each value the math fidelity of its own op. Where calls and products do not line up, the lowest."""
+        """Give each value the math fidelity of its own op. Where calls and matmuls do not line up, the lowest."""
         for name, calls in self._calls.items():
             used = [cost.fidelity for cost in costs if cost.flops and cost.details.get("call") == name]
             if len(used) != len(calls):

@@ -22,7 +22,7 @@ def make_ops(session: Any, layout: Layout, scheme: Scheme) -> "JaxPi05":
 
 
 @partial(jax.jit, static_argnames=("operands", "dtype"))
-def _product(x: Tensor, w: Tensor, bias: Tensor | None, scale: Tensor | None, operands: Any, dtype: Any) -> Tensor:
+def _gemm(x: Tensor, w: Tensor, bias: Tensor | None, scale: Tensor | None, operands: Any, dtype: Any) -> Tensor:
     rows = x.reshape(-1, x.shape[-1]).astype(operands)
     if w.dtype != operands:  # made to wait for x, or XLA would upcast every matrix of the model before it starts
         w = w.astype(operands) + 0 * rows[0, 0]
@@ -41,7 +41,7 @@ class JaxPi05(Quantized, JaxOps):
         self.load(layout, scheme, native_fp8)
 
     def facts(self, trace: Any) -> dict[str, Any]:
-        """XLA may give an FP8 product to cuBLASLt, to Triton, or to a wider kernel, and does not say which."""
+        """XLA may give an FP8 matmul to cuBLASLt, to Triton, or to a wider kernel, and does not say which."""
         facts: dict[str, Any] = {"upcast": self.operands != self.dtype}
         if self.native_fp8 and self.scales:
             facts["cublaslt_fp8_calls"] = trace.program.as_text().count("__cublas$lt$matmul$f8")
@@ -63,10 +63,10 @@ class JaxPi05(Quantized, JaxOps):
         # Kept [out, in], as cuBLASLt wants FP8. Waiting stops float32 copies from queueing up.
         self.weights[name] = w.block_until_ready()
 
-    def product(self, x: Tensor, weight: str, bias: str | None, scale: Tensor | None = None) -> Tensor:
-        return _product(x, self.weights[weight], self.weights[bias] if bias else None, scale, self.operands, self.dtype)
+    def gemm(self, x: Tensor, weight: str, bias: str | None, scale: Tensor | None = None) -> Tensor:
+        return _gemm(x, self.weights[weight], self.weights[bias] if bias else None, scale, self.operands, self.dtype)
 
-    def fp8_product(self, x: Tensor, scale: Tensor, weight: str, bias: str | None) -> Tensor:
+    def fp8_gemm(self, x: Tensor, scale: Tensor, weight: str, bias: str | None) -> Tensor:
         x8 = jnp.clip(x.astype(jnp.float32) / scale, -FP8_MAX, FP8_MAX).astype(jnp.float8_e4m3fn)
         b = self.weights[bias] if bias else None
-        return _product(x8, self.weights[weight], b, scale * self.scales[weight], x8.dtype, self.dtype)
+        return _gemm(x8, self.weights[weight], b, scale * self.scales[weight], x8.dtype, self.dtype)

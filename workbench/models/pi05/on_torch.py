@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from workbench.backends.torch import cpu_products
+from workbench.backends.torch import cpu_matmuls
 from workbench.backends.torch.ops import TorchOps, to_fp8
 from workbench.core.ops import Norm, Tensor
 from workbench.models.pi05.layout import Layout
@@ -56,7 +56,7 @@ class TorchPi05(Quantized, TorchOps):
     def keep_matrix(self, name: str, w: Tensor) -> None:
         self.weights[name] = w.contiguous().T  # [in, out] and column-major, as cuBLASLt wants FP8
 
-    def product(self, x: Tensor, weight: str, bias: str | None, scale: Tensor | None = None) -> Tensor:
+    def gemm(self, x: Tensor, weight: str, bias: str | None, scale: Tensor | None = None) -> Tensor:
         x = x.to(self.operands)
         b = self.weights[bias].to(self.operands) if bias else None
         if scale is None:
@@ -87,7 +87,7 @@ class TorchPi05(Quantized, TorchOps):
             x, norm = self.quantize(x, self.input_scale(weight), norm), None
         return super().linear(x, weight, bias, norm=norm, **rest)
 
-    def fp8_product(self, x: Tensor, scale: Tensor, weight: str, bias: str | None) -> Tensor:
+    def fp8_gemm(self, x: Tensor, scale: Tensor, weight: str, bias: str | None) -> Tensor:
         x8 = x if x.dtype == torch.float8_e4m3fn else self.quantize(x, scale)
         rows, b = x8.reshape(-1, x.shape[-1]).contiguous(), self.weights[bias] if bias else None
         y = torch._scaled_mm(rows, self.weights[weight], scale, self.scales[weight], bias=b, out_dtype=self.dtype)
@@ -95,16 +95,16 @@ class TorchPi05(Quantized, TorchOps):
 
 
 class CpuPi05(TorchPi05):
-    """Each product on oneDNN, where that measures faster. A matrix that needs no upcast is packed, once."""
+    """Each matmul on oneDNN, where that measures faster. A matrix that needs no upcast is packed, once."""
 
     def multiply(self, x: Tensor, weight: str, bias: Tensor | None) -> Tensor:
         matrix = self.weights[weight]
         if matrix.is_mkldnn:
-            return cpu_products.onednn(x, matrix, bias, None)
+            return cpu_matmuls.onednn(x, matrix, bias, None)
         as_stored = matrix.dtype == self.operands
         matrix = matrix.T.to(self.operands)
-        if not cpu_products.prefers_onednn(x, matrix, packed=as_stored):
+        if not cpu_matmuls.prefers_onednn(x, matrix, packed=as_stored):
             return functional.linear(x, matrix, bias)
         if as_stored:
-            matrix = self.weights[weight] = cpu_products.pack(matrix)
-        return cpu_products.onednn(x, matrix, bias, None)
+            matrix = self.weights[weight] = cpu_matmuls.pack(matrix)
+        return cpu_matmuls.onednn(x, matrix, bias, None)

@@ -58,14 +58,14 @@ class Quantized:
         raise NotImplementedError
 
     def keep_matrix(self, name: str, w: Tensor) -> None:
-        """Store an [out, in] matrix the way that the products want it."""
+        """Store an [out, in] matrix the way that the matmuls want it."""
         raise NotImplementedError
 
-    def product(self, x: Tensor, weight: str, bias: str | None, scale: Tensor | None = None) -> Tensor:
+    def gemm(self, x: Tensor, weight: str, bias: str | None, scale: Tensor | None = None) -> Tensor:
         """x @ weight * scale + bias."""
         raise NotImplementedError
 
-    def fp8_product(self, x: Tensor, scale: Tensor, weight: str, bias: str | None) -> Tensor:
+    def fp8_gemm(self, x: Tensor, scale: Tensor, weight: str, bias: str | None) -> Tensor:
         """The same on the FP8 units, with x quantised by `scale`."""
         raise NotImplementedError
 
@@ -140,9 +140,9 @@ class Quantized:
 
     def matmul(self, x: Tensor, weight: str, bias: str | None) -> Tensor:
         if weight not in self.scales:
-            return self.product(x, weight, bias)
+            return self.gemm(x, weight, bias)
         if weight in self.smoothing:
-            return self._fp4_product(x, weight)
+            return self._fp4_gemm(x, weight)
         if self.channels is not None and weight in self.fp4_matrices:
             self.channels[weight] = self.xp.amax(abs(x), axis=0)
         if self.measured is not None and not weight.startswith("vision"):
@@ -151,8 +151,8 @@ class Quantized:
         else:
             scale = self.input_scale(weight)
         if self.native_fp8:
-            return self.fp8_product(x, scale, weight, bias)
-        return self.product(self.round_fp8(x, scale, self.xp.float32), weight, bias, scale * self.scales[weight])
+            return self.fp8_gemm(x, scale, weight, bias)
+        return self.gemm(self.round_fp8(x, scale, self.xp.float32), weight, bias, scale * self.scales[weight])
 
     def site(self, weight: str) -> str:
         return f"{weight}@{self.step}" if weight.startswith("expert") else weight
@@ -165,10 +165,10 @@ class Quantized:
             raise WorkbenchError(f"{self.scheme.precision} has no activation scales yet: calibrate it first")
         return self.input_scales[self.site(weight)]
 
-    def _fp4_product(self, x: Tensor, weight: str) -> Tensor:
+    def _fp4_gemm(self, x: Tensor, weight: str) -> Tensor:
         rounded, scale = self.round_nvfp4(x / self.smoothing[weight])
-        y = self.product(rounded, weight, None, scale * self.scales[weight])
-        if self.scheme.split_gate_up and weight.endswith("gate_up"):  # two products, which each write NVFP4
+        y = self.gemm(rounded, weight, None, scale * self.scales[weight])
+        if self.scheme.split_gate_up and weight.endswith("gate_up"):  # two matmuls, which each write NVFP4
             return self.round_halves(y)
         return y
 

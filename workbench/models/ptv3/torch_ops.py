@@ -86,7 +86,7 @@ def _rows(image: Tensor) -> Tensor:
 
 
 class HostModel:
-    """Arrays in and out, on the CPU. In float32 it is the reference; in a coarser format, a sound port emulated."""
+    """Arrays in and out, on the CPU. In float32 it is the reference; in a coarser format, a correct port emulated."""
 
     def __init__(
         self, folded: weights.Weights, config: Config, inputs: Mapping[str, Any], dtype: str = "float32"

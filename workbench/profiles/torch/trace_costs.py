@@ -111,7 +111,7 @@ def cost_of(recorded: Recorded, dtype_around: str) -> OpCost | None:
     name = recorded.name.rpartition("::")[2]
     op_class = class_of(recorded.name)
     rule = rules.RULES.get(name.removesuffix("_"))
-    needs_rule = op_class in op_classes.PRODUCTS and "softmax" not in name
+    needs_rule = op_class in op_classes.MATMULS and "softmax" not in name
     if not recorded.dims or (rule is None and (needs_rule or op_class in (op_classes.OTHER, "collective"))):
         return None
     for op in _overloads(recorded.name):
@@ -124,7 +124,7 @@ def cost_of(recorded: Recorded, dtype_around: str) -> OpCost | None:
 
 
 def in_tf32(cost: OpCost, kernel_names: str) -> OpCost:
-    """Mark a float32 product as tf32, if its kernels ran on the tensor cores."""
+    """Mark a float32 matmul as tf32, if its kernels ran on the tensor cores."""
     if cost.flops and cost.dtype == "float32" and TF32_KERNEL.search(kernel_names):
         return dataclasses.replace(cost, dtype="tf32")
     return cost

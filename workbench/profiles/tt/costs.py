@@ -103,7 +103,7 @@ def _matmul(program: Program) -> OpCost | None:
 
 
 def _convolution(program: Program) -> OpCost | None:
-    """The input has its halo and padded channels, so the products are counted from the attributes."""
+    """The input has its halo and padded channels, so the matmuls are counted from the attributes."""
     window = re.search(r"window_hw=\D*(\d+)\D+(\d+)", program.attributes)
     channels = re.findall(r"\d+", program.attribute("input_tensor_shape") or "")
     if len(program.inputs) < 2 or not window or not channels:

@@ -55,7 +55,7 @@ def select(
     replay: str = AUTO,
 ) -> Part:
     """`signposts` is a start, a start and an end, or one of `auto` and `none`. By default the window is a warm one."""
-    windows, words, doubts = _windows(profile, list(signposts))
+    windows, words, caveats = _windows(profile, list(signposts))
     ops, words = _one_of(windows, words, window)
     if replay == AUTO and trace is None and list(signposts) == [WHOLE]:
         replay = EVERY
@@ -63,7 +63,7 @@ def select(
     part = _part(ops, [words, *replay_words])
     like = [other for other in alternatives(profile) if _codes(other) == _codes(part)]
     passes_ms = tuple(other.device_ms for other in like) if len(like) > 1 else ()
-    part = dataclasses.replace(part, warnings=profile.warnings + doubts + part.warnings, passes_ms=passes_ms)
+    part = dataclasses.replace(part, warnings=profile.warnings + caveats + part.warnings, passes_ms=passes_ms)
     if not part.ops:
         raise WorkbenchError(f"{profile.path} has no timed op in {part.description}: signposts=none takes every op")
     return part

@@ -19,7 +19,7 @@ FASTEST = {"blackhole": "p150", "wormhole": "n150"}
 
 
 def _card_of(profile: Profile, target: roofline.Card | None) -> tuple[roofline.Card, list[RunWarning]]:
-    """Return the card that `target` names, or else the one that the file points to; and the doubt about that."""
+    """Return the card that `target` names, or else the one that the file points to, with any warning."""
     if target is not None:
         profile.require_card(target)
         return target, []
@@ -34,7 +34,7 @@ def _card_of(profile: Profile, target: roofline.Card | None) -> tuple[roofline.C
 
 def timeline_of(part: Part, profile: Profile, target: roofline.Card | None) -> Timeline:
     """Count each op. Bytes are those that cross DRAM, and an op's peak is that of its own cores."""
-    card, doubts = _card_of(profile, target)
+    card, caveats = _card_of(profile, target)
     if len(part.ops) > MAX_OPS:
         raise WorkbenchError(f"{len(part.ops):,} ops are over the limit of {MAX_OPS:,}: choose a window or a replay")
     cores = card.grid[0] * card.grid[1] if card.grid else None
@@ -60,7 +60,7 @@ def timeline_of(part: Part, profile: Profile, target: roofline.Card | None) -> T
         )
 
     ops = list(map(timed, part.ops))
-    warnings = [*doubts, *part.warnings]
+    warnings = [*caveats, *part.warnings]
     if stale := [f"line {op.details['line']}" for op in ops if "stale_shapes" in op.details]:
         text = (
             f"the file gives {wording.plural(len(stale), 'elementwise op')} the shapes of an earlier, larger call, "

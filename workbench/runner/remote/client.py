@@ -21,7 +21,7 @@ from workbench.runner.remote.transport import Pipe, SlurmJob, Transport
 
 
 @dataclasses.dataclass
-class Job:
+class RemoteJob:
     """One run on one host. With no notebook, it fetches what earlier jobs left there."""
 
     host: str
@@ -61,7 +61,7 @@ class Client:
         self.active: set[Transport] = set()
         self.stopping = threading.Event()
 
-    def run_all(self, jobs: list[Job]) -> None:
+    def run_all(self, jobs: list[RemoteJob]) -> None:
         """Hosts work in parallel, each through its jobs in turn; Slurm gets all of its jobs at once."""
         queues = collections.defaultdict(list)
         for job in jobs:
@@ -79,7 +79,7 @@ class Client:
         for future in futures:
             future.result()
 
-    def run(self, job: Job) -> None:
+    def run(self, job: RemoteJob) -> None:
         if self.stopping.is_set():
             return
         try:
@@ -97,7 +97,7 @@ class Client:
             job.error = str(error)
         progress.say(f"[{job.host}] {job.error or 'done'}")
 
-    def _follow(self, job: Job, transport: Transport) -> bool:
+    def _follow(self, job: RemoteJob, transport: Transport) -> bool:
         """True once the job has ended and every file is here."""
         noise: collections.deque[str] = collections.deque(maxlen=2)  # what ssh or a shell said last
         failure, started = None, False
@@ -130,7 +130,7 @@ class Client:
             )
         raise WorkbenchError(one_line(f"cannot start the workbench there: {' '.join(noise) or 'it gave no answer'}"))
 
-    def _store(self, job: Job, name: str, data: bytes) -> None:
+    def _store(self, job: RemoteJob, name: str, data: bytes) -> None:
         relative = Path(name)
         if relative.is_absolute() or ".." in relative.parts:
             raise WorkbenchError(f"it sent a file outside its run folder: {name}")

@@ -11,7 +11,7 @@ from workbench.core import record
 from workbench.core.errors import WorkbenchError
 from workbench.core.host import files
 from workbench.core.host.settings import LIST, UNIQUE, Strict
-from workbench.runner.remote.client import Job
+from workbench.runner.remote.client import RemoteJob
 
 MAX_RUNS = 1000
 Hosts = Annotated[list[str], LIST, UNIQUE]
@@ -50,7 +50,7 @@ def expand(suite: Suite, hosts: list[str] | None) -> list[tuple[str, str, dict[s
     return runs
 
 
-def outcome(job: Job) -> record.Row:
+def outcome(job: RemoteJob) -> record.Row:
     run: record.Record = {"status": "failed", "device": {}, "rows": []}
     if job.folders:
         run = record.load(job.folders[0])

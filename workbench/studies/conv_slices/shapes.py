@@ -175,7 +175,7 @@ def data(name: str, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
 
 
 def reference(shape: Shape, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """[out_rows, cout], as a matrix product for each tap: it shares no code with any convolution under test."""
+    """[out_rows, cout], as a matmul for each tap: it shares no code with any convolution under test."""
     height, width = shape.out_size
     groups = shape.groups
     padded = np.pad(x.reshape(shape.in_shape), [(0, 0), *shape.pads, (0, 0)])

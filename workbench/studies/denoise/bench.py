@@ -45,8 +45,8 @@ class Bench(Planned):
         """Open the run's device, in the port's own way if it has one, and capture the port on it."""
         session = _open_session(run, planned)
         bench = cls(planned.job.on(session), session)
-        if run.params.port and (doubt := upload_check.against_plan(bench.trace, bench.timed_work)):
-            run.warn(doubt)
+        if run.params.port and (caveat := upload_check.against_plan(bench.trace, bench.timed_work)):
+            run.warn(caveat)
         return bench
 
     def rung(self, name: str) -> "Bench":
@@ -137,13 +137,13 @@ def _open_session(run: Run[Params], planned: Planned) -> Session:
 def emulate(job: Job, policy: Policy | None, session: Session | None = None, steps: int | None = None) -> np.ndarray:
     """Return the built-in model's x after each step, under a policy or else in float32, on the session's GPU if any."""
     torch_ops = require("workbench.backends.torch.ops", "torch")
-    from workbench.backends.torch import cpu_ops, cpu_products
+    from workbench.backends.torch import cpu_matmuls, cpu_ops
     from workbench.backends.torch.session import float32_precision
 
     job.weights.load()
     port = BuiltinPort(dataclasses.replace(job, policy=policy or job.policy.all_in("float32"), tiled=False))
     device = getattr(session, "torch_device", "cpu")
-    tuned = str(device) == "cpu" and cpu_products.has_bf16_instructions()
+    tuned = str(device) == "cpu" and cpu_matmuls.has_bf16_instructions()
     emulating = cpu_ops.CpuEmulatingOps if tuned else torch_ops.EmulatingOps
     with float32_precision("float32"):  # NVIDIA's containers turn TF32 on
         return port.run_eagerly(emulating(job.weights, port.plan, port.activations, device), steps)

@@ -50,7 +50,7 @@ class Job:
         return dataclasses.replace(self, policy=policy)
 
     def on(self, session: Session) -> "Job":
-        """Return the job for the device in hand. One that lacks a format of the policy runs in its best one."""
+        """Return the job for the attached device. One that lacks a format of the policy runs in its best one."""
         available = _native_formats(session)
         policy = self.policy
         if not policy.dtypes <= set(available):

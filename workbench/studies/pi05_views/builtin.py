@@ -57,7 +57,7 @@ class Builtin:
                 self.network = CompiledNetwork()
             whole = functools.partial(self.network.infer, self.ops, self.config)
             self.trace = self.session.capture(whole, images, noise, verify=graph)
-            timing.require_sound(self.trace)
+            timing.validate_replay(self.trace)
             self.facts |= self.ops.facts(self.trace)
         return arrays.to_numpy(self.trace.replay(images, noise))
 

@@ -91,7 +91,7 @@ class Trial:
 
     @property
     def slack(self) -> float:
-        """How much more a sampler may err than one pass, since it feeds its own result back."""
+        """How much more error a sampler may have than one pass, since it feeds its own result back."""
         limits = tolerances.of(self.dtype)
         return limits.sampler / limits.output
 

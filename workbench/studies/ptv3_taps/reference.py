@@ -60,9 +60,9 @@ def _setup(run: Run[Params]) -> Setup:
 def _cloud(run: Run[Params]) -> np.ndarray:
     if run.params.frame == "sample":
         return street.scan()
-    cloud, doubts = points.read(run.params.frame, run.params.stride)
-    for doubt in doubts:
-        run.warn(doubt)
+    cloud, caveats = points.read(run.params.frame, run.params.stride)
+    for caveat in caveats:
+        run.warn(caveat)
     return cloud
 
 

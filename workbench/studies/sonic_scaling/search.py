@@ -49,7 +49,7 @@ class Search:
         return min(larger, default=None) if self.limited_by == "deadline" else None
 
     def jitter(self, deadline_ms: float) -> str | None:
-        """Why the answer is in doubt: late ticks set it, though the usual one had room, or allows a far larger one."""
+        """Warn where late ticks set the answer, though the usual one had room, or allows a far larger one."""
         hits = [trial for trial in self.trials if is_jitter(trial, deadline_ms)]
         larger = [trial for trial in self.trials if trial.batch >= FAR_LARGER * max(self.max_envs, 1)]
         hits += [trial for trial in larger if trial.median_ms <= deadline_ms < trial.p95_ms]
@@ -63,8 +63,8 @@ class Search:
 
     def why_no_more(self, deadline_ms: float) -> str:
         """Say what ended the search."""
-        if doubt := self.jitter(deadline_ms):
-            return doubt
+        if caveat := self.jitter(deadline_ms):
+            return caveat
         if self.limited_by != "deadline":
             return f"{self.limited_by} ended the search"
         if self.best:

@@ -38,7 +38,7 @@ def ceilings(device: Device, runs: Path) -> None:
 
 
 def _require_waiting(session: Session) -> None:
-    """A timer that does not wait for the device would give a trace of many products the time of one."""
+    """A timer that does not wait for the device would give a trace of many matmuls the time of one."""
     side = 512 if session.device.kind == "cpu" else 4096
     x = session.upload(np.random.default_rng(0).standard_normal((side, side), np.float32))
     whole_ms = []
@@ -46,7 +46,7 @@ def _require_waiting(session: Session) -> None:
         trace = session.capture(lambda: x @ x, calls=calls, verify=False)
         whole_ms.append(calls * min(time_replays(trace, warmup=1, reps=10).samples_ms))
         trace.release()
-    text = f"one product takes {whole_ms[0]:.3g} ms, and {MANY_CALLS} take {whole_ms[1]:.3g} ms"
+    text = f"one matmul takes {whole_ms[0]:.3g} ms, and {MANY_CALLS} take {whole_ms[1]:.3g} ms"
     print(text)
     if whole_ms[1] < MANY_CALLS / 4 * whole_ms[0]:
         raise WorkbenchError(f"the timer does not wait for the work: {text}")

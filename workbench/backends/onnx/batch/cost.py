@@ -22,7 +22,7 @@ ARENA = 2  # onnxruntime's arena grows by doubling
 class Cost:
     parameters: int
     weight_bytes: int
-    flops: int  # of matrix products; a multiply-add counts 2
+    flops: int  # of matmuls; a multiply-add counts 2
     edge_bytes: int  # inputs and outputs
     peak_bytes: int  # the most that is alive between them
     row: Work | None = dataclasses.field(default=None, compare=False, repr=False)  # the ops of one row

@@ -1,4 +1,4 @@
-"""Matrix products on a CPU, by whichever of torch's libraries is fastest here. That differs by processor."""
+"""Matmuls on a CPU, by whichever of torch's libraries is fastest here. That differs by processor."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from workbench.core.ops import Activation
 
-# What oneDNN applies to a product while it is still in registers: its name for each, and the variant.
+# What oneDNN applies to a matmul while it is still in registers: its name for each, and the variant.
 FUSED: dict[Activation | None, tuple[str, str]] = {
     None: ("none", ""),
     "relu": ("relu", ""),
@@ -47,7 +47,7 @@ def onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, act
 
 
 def prefers_onednn(x: torch.Tensor, weight: torch.Tensor, packed: bool) -> bool:
-    """Is oneDNN faster than BLAS for this product? Each shape is measured once in a process."""
+    """Is oneDNN faster than BLAS for this matmul? Each shape is measured once in a process."""
     if x.dtype != weight.dtype or not x.numel() or not has_onednn(weight.dtype):
         return False
     rows = x.numel() // x.shape[-1]
