@@ -1,5 +1,5 @@
-from .analysis.check_port import PortCheck as PortCheck
 from .analysis.check_port import check_port as check_port
+from .analysis.check_result import PortCheck as PortCheck
 from .analysis.measure import Measurement as Measurement
 from .analysis.measure import measure as measure
 from .analysis.predict import Prediction as Prediction

@@ -27,7 +27,7 @@ from workbench.core.trace import Trace
 from workbench.core.work import Work
 
 if TYPE_CHECKING:  # these take longer to import than a small model takes to measure
-    from workbench.analysis.check_port import PortCheck
+    from workbench.analysis.check_result import PortCheck
     from workbench.core.display import Table
 
 COMPARISON_S = 5  # the most time that taking turns with the reference lasts, beyond its least number of pairs

@@ -25,7 +25,7 @@ from workbench.core.trace import Trace
 from workbench.core.work import FASTEST, Work
 
 if TYPE_CHECKING:
-    from workbench.analysis.check_port import PortCheck
+    from workbench.analysis.check_result import PortCheck
     from workbench.core.display import Table
 
 

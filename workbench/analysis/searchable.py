@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from workbench.analysis.budget import Budget, Scores
-from workbench.analysis.check_port import PortCheck
+from workbench.analysis.check_result import PortCheck
 from workbench.analysis.measure import Measurement
 from workbench.core import tolerances
 from workbench.core.errors import RunWarning

@@ -1,6 +1,6 @@
 """The plot that each call's result shows."""
 
-from workbench.analysis.check_port import PortCheck
+from workbench.analysis.check_result import PortCheck
 from workbench.analysis.measure import Measurement
 from workbench.analysis.predict import Prediction
 from workbench.analysis.profile import Profile

@@ -11,7 +11,7 @@ from workbench.models.ptv3.network import CENTRE, HEAT, TOP_K
 from workbench.studies.ptv3_taps.device import Taps
 
 if TYPE_CHECKING:
-    from workbench.analysis.check_port import PortCheck
+    from workbench.analysis.check_result import PortCheck
 
 FROM_THE_CHECK = ("status", "reason", "local_rel_l2", "sound_rel_l2", "limit")
 # Here each tap is stated by name, so one that holds something else is a fault, if only of the dump.
