@@ -1,6 +1,5 @@
 """How often `workbench gate` is wrong, beside two noisy processes.
 
-The targets, in 50 trials each: identical code is called slower at most once, and 10% more work at least 45 times.
 The work is numpy's, so that a worker starts in a fraction of a second. The turns and the verdict are the command's.
 """
 
