@@ -29,6 +29,7 @@ def seed_ceilings():
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_commands():
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or else each command compiles the package again
     paths = [str(Path(__file__).parent / "absent"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 

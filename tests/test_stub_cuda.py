@@ -42,8 +42,7 @@ def library(environment, tmp_path_factory):
 def run_tests(environment, tmp_path, words, variables):
     own = {"PYTHONPATH": str(ROOT), "WORKBENCH_CACHE": str(tmp_path / "cache"), "MPLBACKEND": "agg"}
     command = [environment / "bin/python", "-m", "pytest", f"--basetemp={tmp_path / 'runs'}", *words]
-    dropped = ("PYTEST_", "CUDA_", "PYTHONDONTWRITEBYTECODE")  # torch is installed uncompiled
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "CUDA_"))}
     done = subprocess.run(command, cwd=FOLDER, env=inherited | own | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-20000:] + done.stderr[-4000:]
 

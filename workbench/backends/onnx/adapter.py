@@ -160,7 +160,8 @@ class OnnxAdapter(Reference):
 
     @functools.cached_property
     def _walker(self) -> recorder.Walker:
-        return recorder.Walker(self.flat, self.session.create)
+        # Each node is loaded alone, and would get a pool of its own whose threads spin on every core.
+        return recorder.Walker(self.flat, functools.partial(self.session.create, threads=1))
 
     def walk(self, visit: Visit, known: Collection[str] | None = None) -> None:
         try:

@@ -231,10 +231,12 @@ class OrtSession(Session):
         sizes: Mapping[str, int] | None = None,
         cuda_graph: bool = False,
         profile_prefix: str = "",
+        threads: int | None = None,
     ) -> Any:
         """An `InferenceSession` that is known to run on this device. `sizes` fixes free axes, by name."""
         options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = self.threads, 4  # errors arrive as exceptions
+        options.intra_op_num_threads = threads or self.threads
+        options.log_severity_level = 4  # errors arrive as exceptions
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
