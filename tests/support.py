@@ -3,11 +3,13 @@
 import ast
 import contextlib
 import dataclasses
+import html
 import importlib.util
 import io
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -22,6 +24,7 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
+from workbench.core import wording
 from workbench.core.errors import WorkbenchError
 from workbench.runner import parameters
 
@@ -188,6 +191,14 @@ def advice_adds_up(profile):
     assert exact.gain_ms.sum() <= (profile.span_ms - (profile.floor_ms or 0)) * (1 + 1e-9)
     assert advice.gain_ms.sum() <= profile.span_ms * (1 + 1e-9)
     assert list(advice.change.str.contains("changes the answers")) == list(advice.changes_answers)
+
+
+def said_twice(result):
+    """The sentences of the finding, the warnings and the meaning of a floor that a report's body has twice."""
+    text = html.unescape(re.sub(r"<[^>]*>", "", result.report.partition("<body>")[2]))
+    record = result.record
+    once = [*wording.sentences(record["finding"]), *record["warnings"], "the longer of moving"]
+    return [said for said in once if text.count(said) > 1]
 
 
 def text_faults(fig):

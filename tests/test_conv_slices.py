@@ -3,7 +3,7 @@ import csv
 import pytest
 import torch
 import yaml
-from support import GOLDENS, defaults, examples, in_subprocess, needs_ttnn, papermill, run_cells, simulator
+from support import GOLDENS, defaults, examples, in_subprocess, needs_ttnn, papermill, run_cells, said_twice, simulator
 
 import workbench as wb
 from workbench.studies import conv_slices
@@ -70,6 +70,7 @@ def test_a_users_shapes_on_the_cpu_and_resume(tmp_path):
         "cl": "ok",
     }
     assert (first.code, rows["auto"]["identical"], rows["h2"]["us"] > 0, rows["w4"]["us"]) == (0, True, True, None)
+    assert said_twice(first) == []
     assert {winner["against"] for winner in first.record["summary"]["winners"]} == {"cl"}
     assert yaml.safe_load((first.folder / "best.yaml").read_text())["=stem"]["config"] in ("auto", "h2", "cl")
 
@@ -97,7 +98,7 @@ class Faulty(Builder):
 @pytest.mark.slow
 def test_a_port_whose_baseline_crashes_and_whose_result_is_wrong(tmp_path):
     (tmp_path / "convs.py").write_text(examples("studies", "## Conv slices")[0] + FAULTY)
-    result = papermill(
+    result = run_cells(
         "conv_slices", tmp_path, device="cpu", size="tiny", only="z0,pr3", port=f"{tmp_path}/convs.py:Faulty"
     )
     found = [(row["status"], row["identical"]) for row in result.record["rows"]]
@@ -114,7 +115,7 @@ def test_a_port_whose_baseline_crashes_and_whose_result_is_wrong(tmp_path):
 def test_the_mock_agrees_with_the_golden(tmp_path):
     """Four shapes, with five kinds of refusal among them."""
     needs_ttnn()
-    result = papermill("conv_slices", tmp_path, device="tt-mock", only="dl5,z0,ex3,pr3")
+    result = run_cells("conv_slices", tmp_path, device="tt-mock", only="dl5,z0,ex3,pr3")
     golden = {(row["shape"], row["config"]): row for row in csv.DictReader((GOLDENS / "conv_mock_p150.csv").open())}
     assert (result.code, len(result.record["rows"])) == (0, 4 * 34)
     for row in result.record["rows"]:

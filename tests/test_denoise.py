@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from gr00t_files import write_checkpoint
-from support import ROOT, call, chromium, examples, papermill, run_cells
+from support import ROOT, call, chromium, examples, papermill, run_cells, said_twice
 
 
 @pytest.fixture
@@ -45,6 +45,8 @@ def test_a_run_on_a_checkpoint(golden_run):
     assert (stage["value"], stage["x_floor_512"]) == (timed["median_ms"], None)  # a CPU's time, a p150's floor
 
     assert "<img src=x>" not in golden_run.report
+    assert said_twice(golden_run) == []
+    assert "<code>tune</code>" not in golden_run.report  # that step did not run
     check_in_a_browser(golden_run)
 
 

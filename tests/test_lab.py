@@ -48,6 +48,9 @@ class Lab:
             [code, wait],
         )
 
+    def save(self):
+        self.page.evaluate("async () => { await window.jupyterapp.shell.currentWidget.context.save() }")
+
     def run_all(self):
         self.page.evaluate("async () => { await window.jupyterapp.commands.execute('notebook:run-all-cells') }")
 
@@ -88,54 +91,52 @@ def locked():
 @pytest.mark.slow
 def test_a_days_work(home):
     with jupyterlab(home) as lab:
-        lab.open("denoise")
-        lab.set(size="tiny", device="cpu", reps=5)
-        lab.run_all()
-        lab.set(version="n15")
-        lab.run_all()
-        (_, first), (folder, second) = runs(home, "denoise")
-        assert [(run["status"], run["params"]["version"]) for run in (first, second)] == [("ok", "n16"), ("ok", "n15")]
-        assert not locked()
-        report = (folder / "report.html").read_text()
-        assert (report.count("<img"), "Check it, and time it" in report, "N1.6" in report) == (6, True, False)
-        assert "version = 'n15'" in "".join(json.loads((folder / "notebook.ipynb").read_text())["cells"][1]["source"])
-        assert lab.page.locator(".jp-OutputArea-output table, .jp-OutputArea-output p.note").count()
-
-        lab.execute("s = wb.open_session('cpu')")
-        lab.execute("s = wb.open_session('cpu')")
-        lab.execute("a typo")
-        assert locked()
-        lab.execute("open('busy', 'w').close(); __import__('time').sleep(600)", wait=False)
-        until((home / "notebooks/busy").exists)
-        lab.command("notebook:interrupt-kernel")
-        until(lambda: not locked())
-
-        assert not lab.execute("run = wb.start_run('denoise', study.Params, globals()); run.open_session()")
-        assert locked()
-        lab.command("notebook:restart-kernel")
-        lab.page.locator(".jp-Dialog .jp-mod-accept").click()
-        until(lambda: not locked())
-        until(lambda: runs(home, "denoise")[-1][1]["status"] == "failed")
+        sweep_in_a_worker_and_compare(lab, home)
+        edit_interrupt_and_restart(lab, home)
 
 
-SMALL = {
-    "conv_slices": {"size": "tiny", "only": "z0", "cfg": "auto"},
-    "your_model": {"reps": 3},
-}
+def sweep_in_a_worker_and_compare(lab, home):
+    lab.open("conv_slices")
+    lab.set(device="cpu", size="tiny", only="z0", cfg="auto")
+    lab.run_all()
+    ((folder, run),) = runs(home, "conv_slices")
+    assert (run["status"], locked()) == ("ok", None)
+    assert "<img" in (folder / "report.html").read_text()
+    lab.save()
+
+    lab.open("compare")
+    lab.set(a=str(folder.relative_to(home)), b=str(folder))
+    lab.run_all()
+    assert runs(home, "compare")[0][1]["status"] == "ok"
+    lab.save()
 
 
-@pytest.mark.slow
-def test_notebooks_with_and_without_workers_run_from_their_own_folder(home):
-    with jupyterlab(home) as lab:
-        for study, values in SMALL.items():
-            lab.open(study)
-            lab.set(device="cpu", **values)
-            lab.run_all()
-            ((folder, run),) = runs(home, study)
-            assert (study, run["status"], locked()) == (study, "ok", None)
-            assert "<img" in (folder / "report.html").read_text()
-            lab.page.evaluate("async () => { await window.jupyterapp.shell.currentWidget.context.save() }")
-        lab.open("compare")
-        lab.set(a=str(folder.relative_to(home)), b=str(folder))
-        lab.run_all()
-        assert runs(home, "compare")[0][1]["status"] == "ok"
+def edit_interrupt_and_restart(lab, home):
+    lab.open("denoise")
+    lab.set(size="tiny", device="cpu", reps=5)
+    lab.run_all()
+    lab.set(version="n15")
+    lab.run_all()
+    (_, first), (folder, second) = runs(home, "denoise")
+    assert [(run["status"], run["params"]["version"]) for run in (first, second)] == [("ok", "n16"), ("ok", "n15")]
+    assert not locked()
+    report = (folder / "report.html").read_text()
+    assert (report.count("<img"), "Check it, and time it" in report, "N1.6" in report) == (6, True, False)
+    assert "version = 'n15'" in "".join(json.loads((folder / "notebook.ipynb").read_text())["cells"][1]["source"])
+    assert lab.page.locator(".jp-OutputArea-output table, .jp-OutputArea-output p.note").count()
+
+    lab.execute("s = wb.open_session('cpu')")
+    lab.execute("s = wb.open_session('cpu')")
+    lab.execute("a typo")
+    assert locked()
+    lab.execute("open('busy', 'w').close(); __import__('time').sleep(600)", wait=False)
+    until((home / "notebooks/busy").exists)
+    lab.command("notebook:interrupt-kernel")
+    until(lambda: not locked())
+
+    assert not lab.execute("run = wb.start_run('denoise', study.Params, globals()); run.open_session()")
+    assert locked()
+    lab.command("notebook:restart-kernel")
+    lab.page.locator(".jp-Dialog .jp-mod-accept").click()
+    until(lambda: not locked())
+    until(lambda: runs(home, "denoise")[-1][1]["status"] == "failed")

@@ -83,7 +83,10 @@ CASES = {
     "no_batch_axis_and_a_scalar": (lambda m, x, mode: torch.cat([m.a(x), m.table(mode)]), VECTOR, torch.tensor(1)),
 }
 LOOPED = {"resize"}
-EXPORTERS = [("script", 11), ("script", 17)] + [("dynamo", 18)] * bool(importlib.util.find_spec("onnxscript"))
+EXPORTS = [(name, "script", opset) for name in CASES for opset in (11, 17)]
+if importlib.util.find_spec("onnxscript"):  # an export takes over a second, so only one case of each family of ops
+    FAMILIES = ["reshape", "whole_norm", "assign", "resize", "attention", "lstm", "one_hot", "gather_by_argmax"]
+    EXPORTS += [(name, "dynamo", 18) for name in FAMILIES]
 
 
 def export(module, inputs, path, exporter="script", opset=17, **options):
@@ -120,8 +123,7 @@ def assert_same_rows(source, target, count=41):
     onnx.checker.check_model(target, full_check=True)
 
 
-@pytest.mark.parametrize(("exporter", "opset"), EXPORTERS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "exporter", "opset"), EXPORTS)
 def test_a_torch_export_is_right_in_a_batch(name, exporter, opset, tmp_path):
     fn, *inputs = CASES[name]
     opset = max(opset, {"attention": 14, "einsum": 12}.get(name, 0))

@@ -1,10 +1,9 @@
-"""Pi0.5's other ways to run on torch, and its profile."""
+"""Pi0.5's other ways to run on torch."""
 
 import dataclasses
 
 import pytest
 import torch
-from support import papermill
 
 from workbench.models.pi05 import inputs, network
 from workbench.models.pi05.compiled import CompiledNetwork
@@ -38,14 +37,3 @@ def test_one_traced_step_serves_every_step(monkeypatch, precision):
     monkeypatch.setattr(torch, "compile", lambda fn, **options: compile_(fn, backend=backend, **options))
     assert torch.equal(infer(TorchPi05, precision, CompiledNetwork())[0], infer(TorchPi05, precision)[0])
     assert len(graphs) == 3
-
-
-@pytest.mark.slow
-def test_a_profile_tells_the_stages_apart(tmp_path):
-    options = {"size": "tiny", "device": "cpu", "views": 1, "frontends": "torch_bf16", "reps": 3}
-    result = papermill("pi05_views", tmp_path, **options)
-    kernels = {row["op_class"]: row["kernels"] for row in result.record["summary"]["breakdown"]["classes"]}
-    assert [kernels[f"{stage} MLP"] for stage in ("vision", "prefix", "expert")] == [2, 2, 40]
-    assert "Most to gain" in result.report
-    (cell,) = result.record["rows"]
-    assert dict(zip(cell["profile_op_class"], cell["profile_floor_ms"], strict=True))["expert MLP"] > 0

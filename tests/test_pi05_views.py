@@ -65,7 +65,11 @@ def test_the_notebook(tmp_path):
     assert [variant["calibration_samples"] for variant in record["summary"]["ablations"]] == [2, 1]
     assert "tiny" in record["finding"] and "synthetic weights" in record["finding"]
     assert record["summary"]["breakdown"]["classes"][0]["ms"] in bf16["profile_ms"]
+    kernels = {row["op_class"]: row["kernels"] for row in record["summary"]["breakdown"]["classes"]}
+    assert [kernels[f"{stage} MLP"] for stage in ("vision", "prefix", "expert")] == [2, 2, 40]
+    assert dict(zip(bf16["profile_op_class"], bf16["profile_floor_ms"], strict=True))["expert MLP"] > 0
     assert result.report.count("<img") == 6
+    assert support.said_twice(result) == []
 
 
 @pytest.mark.slow

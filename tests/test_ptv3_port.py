@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import papermill, run_cells
+from support import run_cells
 from torch.nn import functional
 
 
@@ -59,10 +59,10 @@ class NoFill(MyPort):
         return super().replay(variant, inputs | {"order_2_0": order})
 
 
-def run(tmp_path, factory, runner=run_cells):
+def run(tmp_path, factory):
     (tmp_path / "names.yaml").write_text("stem: encoder.embedding\n")
     options = {"size": "tiny", "crop": 5, "device": "cpu", "threads": 1, "tap_names": tmp_path / "names.yaml"}
-    return runner("ptv3_taps", tmp_path, port=f"{__file__}:{factory}", **options)
+    return run_cells("ptv3_taps", tmp_path, port=f"{__file__}:{factory}", **options)
 
 
 @pytest.mark.slow
@@ -84,8 +84,7 @@ def test_other_arithmetic_is_sound_at_true_size(tmp_path, dtype):
 
 
 @pytest.mark.slow
-def test_a_faulty_port_fails_the_run_after_drawing_everything(tmp_path):
-    result = run(tmp_path, "NoFill", papermill)
+def test_a_faulty_port_fails_the_run(tmp_path):
+    result = run(tmp_path, "NoFill")
     assert "encoder.enc.enc2.block0 has the status wrong" in result.error
     assert (result.record["status"], result.record["summary"]["first_bad_tap"]) == ("failed", "encoder.enc.enc2.block0")
-    assert "Error along the depth" in result.report

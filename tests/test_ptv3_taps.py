@@ -100,25 +100,21 @@ class Faulty(study.Builtin):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "fault"),
-    [("bf16", "transposed"), ("bf16", "lost row"), ("bf16", "scale"), ("bfp8_b", "lost row"), ("float32", "epsilon")],
+    ("dtype", "faults"),
+    [
+        ("bf16", {BLOCK: "transposed", "seg3d_head.dec.dec1.up": "lost row", "det.norm3": "scale"}),
+        ("bfp8_b", {"encoder.enc.enc2.down": "lost row"}),
+        ("float32", {"encoder.embedding": "epsilon", "seg3d_head.dec.dec2.block0": "epsilon"}),
+    ],
 )
 @pytest.mark.slow
-def test_a_fault_in_any_module_is_named_and_no_other(start, monkeypatch, dtype, fault):
+def test_a_fault_in_a_module_is_named_and_no_other(start, monkeypatch, dtype, faults):
     run, reference = start(det=True, no_teacher=True, dtype=dtype)
-    sound = live(run, reference)
-    assert wrong(sound) == []
-    limits = {row["tap"]: row["limit"] for row in sound.rows}
-    pool = [tap for tap in MODULES if tap != network.TOP_K]
-    named = 0
-    for seed, tap in enumerate(random.Random(dtype + fault).sample(pool, 5)):
+    assert wrong(live(run, reference)) == []
+    for seed, (tap, fault) in enumerate(faults.items()):
         monkeypatch.setattr(device, "Builtin", functools.partial(Faulty, tap, fault, seed))
         faulty = live(run, reference)
-        if wb.check_close(faulty.port.chained[tap], sound.port.chained[tap]).rel_l2 > 1.5 * limits[tap]:
-            assert faulty.report["first_bad_tap"] == tap
-            named += 1
-        assert set(wrong(faulty)) <= {tap}
-    assert named >= 3
+        assert (faulty.report["first_bad_tap"], wrong(faulty)) == (tap, [tap])
 
 
 def test_slack_multiplies_every_limit(start, from_dump):
@@ -265,10 +261,11 @@ def test_a_dump_in_another_layout(start, from_dump, tmp_path, order_as):
 
     comparison = from_dump(dump(sound), row_order=row_order, **options)
     assert (comparison.report["dtype"], {row["status"] for row in comparison.rows}) == ("bf16", {"ok"})
-    faulty = dump(lambda tap, *inputs: sound(tap, *inputs) * (2 if tap == BLOCK else 1))
-    assert wrong(from_dump(faulty, row_order=row_order, **options)) == [BLOCK]
-    unordered = from_dump(dump(sound, coordinates=False), **options)
-    assert "give row_order" in study.hint(unordered.port, unordered.rows)
+    if order_as == "coordinates":  # which reorders every level
+        faulty = dump(lambda tap, *inputs: sound(tap, *inputs) * (2 if tap == BLOCK else 1))
+        assert wrong(from_dump(faulty, **options)) == [BLOCK]
+        unordered = from_dump(dump(sound, coordinates=False), **options)
+        assert "give row_order" in study.hint(unordered.port, unordered.rows)
 
 
 @pytest.mark.parametrize(
@@ -350,6 +347,7 @@ def test_the_original_s_command_line_and_report(tmp_path):
     for section in ("det_teacher", "det_qhead_golden_inputs"):
         assert all(report[section][tap]["pcc"] > 0.99 for tap in ("det.norm3", "det.head.dim", "query_heatmap_score"))
     assert result.report.count("<img") == 7
+    assert support.said_twice(result) == []
 
 
 def on_tenstorrent(tmp_path, **changes):

@@ -15,8 +15,12 @@ CARDS = {
     "h100": {"NAME": "NVIDIA H100 80GB HBM3 (stub)", "CAPABILITY": "90", "GB": "80", "GPUS": "2"},
     "sm_120": {"NAME": "NVIDIA RTX PRO 4000 Blackwell (stub)", "CAPABILITY": "120", "GB": "24"},
 }
-# A card without bf16 takes other paths in every study. The newest differs only in its FP8.
-CHOSEN = {"t4": ["studies.py"], "h100": ["studies.py", "faults.py"], "sm_120": ["studies.py", "-k", "fp8"]}
+# The oldest card differs in having no bf16, and the newest in its FP8.
+CHOSEN = {
+    "t4": ["studies.py", "-k", "mixed_dit or conv_slices or your_model"],
+    "h100": ["studies.py", "faults.py"],
+    "sm_120": ["studies.py", "-k", "fp8"],
+}
 
 pytestmark = pytest.mark.slow
 

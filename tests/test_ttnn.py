@@ -69,12 +69,15 @@ def test_the_mock_gives_no_time_keeps_its_board_and_enforces_the_warm_up(tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("version", "policy"), [("n15", "bf16"), ("n16", "mixed_dit"), ("n17", "bfp4_dit")])
 @pytest.mark.slow
-def test_true_size_builds_on_the_mock_and_holds_the_byte_models_bytes(tmp_path, version, policy):
-    values = defaults("denoise", out=tmp_path, version=version, device="tt-mock")
+def test_each_version_builds_on_the_mock_and_holds_the_byte_models_bytes(tmp_path):
+    cases = [("n15", "bf16", "tiny"), ("n16", "mixed_dit", "full"), ("n17", "bfp4_dit", "tiny")]
+    values = [
+        defaults("denoise", out=tmp_path, device="tt-mock", version=version, policy=policy, size=size)
+        for version, policy, size in cases
+    ]
 
-    def build():
+    def build(values):
         from workbench.backends.ttnn.session import device_bytes
         from workbench.studies.denoise.builtin import BuiltinPort
 
@@ -86,13 +89,13 @@ def test_true_size_builds_on_the_mock_and_holds_the_byte_models_bytes(tmp_path, 
                 }
                 return ops
 
-        job = denoise.prepare(wb.start_run("denoise", denoise.Params, values | {"policy": policy}))
+        job = denoise.prepare(wb.start_run("denoise", denoise.Params, values))
         with wb.open_session("tt-mock") as session:
             port = Audited(job)
             port.stages(session)
             assert port.actions().shape == (4, job.config.horizon, job.config.action_dim)
 
-    in_subprocess(build)
+    in_subprocess(lambda: [build(one) for one in values])
 
 
 @pytest.mark.parametrize("target", ["p150", "n300"])

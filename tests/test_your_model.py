@@ -3,7 +3,7 @@ import dataclasses
 
 import pytest
 import torch
-from support import papermill, run_cells
+from support import papermill, run_cells, said_twice
 from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
@@ -107,6 +107,8 @@ def test_the_notebook_gives_all_three_answers(tmp_path):
     options = {"model": f"{tmp_path}/mine.py:make", "device": "cpu", "reps": 5}
     assert run_cells("your_model", tmp_path / "bf16", **options).record["summary"]["verdict"] == "undecided"
     result = papermill("your_model", tmp_path, {"PYTHONPATH": str(tmp_path)}, port="mine:lazy", **options)
+    assert said_twice(result) == []
+    assert "Error along the depth" in result.report  # a failed run still draws everything
     summary = result.record["summary"]
     assert (summary["first_bad_tap"], summary["flops"], summary["total_bytes"]) == (
         "1",

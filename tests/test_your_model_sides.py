@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 import your_models
@@ -122,6 +123,19 @@ def test_int8_hides_no_small_fault_in_a_node_that_stays_in_float32(judge, tmp_pa
     onnx.save(graph, tmp_path / "int8.onnx")
     found = judge(export(tmp_path / "a.onnx", encoder), str(tmp_path / "int8.onnx"))
     assert (found.output.passed, found.blamed) == (True, norm.output[0])
+
+
+def test_a_graph_is_walked_with_no_thread_pool_for_each_node(tmp_path, monkeypatch):
+    threads, load = [], onnxruntime.InferenceSession
+
+    def noted(source, options, *args, **kwargs):
+        threads.append(options.intra_op_num_threads)
+        return load(source, options, *args, **kwargs)
+
+    graphs = [export(tmp_path / f"{fault}.onnx", encoder, fault) for fault in (None, "1.linear2.weight")]
+    monkeypatch.setattr(onnxruntime, "InferenceSession", noted)
+    assert wb.check_port(*graphs, encoder()[1].numpy()).first_bad == "1.linear2"
+    assert len(threads) > 50 and len(threads) - threads.count(1) < 20
 
 
 def mlp():

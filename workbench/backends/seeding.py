@@ -23,7 +23,7 @@ def seeded(number: int, load_torch: bool = True) -> Iterator[Callable[[], bool]]
 
             gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
             if not gpus:  # there is no state to put back, and torch.manual_seed gives the GPUs the CPU's seed
-                stack.callback(torch.cuda.manual_seed_all, torch.initial_seed())
+                stack.callback(_seed_gpus, torch.initial_seed())
             stack.enter_context(torch.random.fork_rng(gpus))
         seed(number)
         start = _host_states()
@@ -35,7 +35,14 @@ def seed(number: int) -> None:
     np.random.seed(number)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(number)
-        torch.cuda.manual_seed_all(number)  # before CUDA has started, torch keeps this until it does
+        _seed_gpus(number)
+
+
+def _seed_gpus(number: int) -> None:
+    """Before CUDA has started, torch keeps the seed until it does, with a traceback that is slow to make."""
+    torch = sys.modules["torch"]
+    if torch.backends.cuda.is_built():
+        torch.cuda.manual_seed_all(number)
 
 
 def _host_states() -> list[object]:

@@ -8,12 +8,11 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import nn
 
 from workbench.backends import counting, crashes, dumps, emulation, frameworks, reach, seeding
-from workbench.backends.adapter import Adapter, Arrays, Graph, Origin, Reference, Visit, named_outputs
+from workbench.backends.adapter import Adapter, Arrays, Graph, Reference, Visit, named_outputs
 from workbench.backends.emulation import COARSE_INT8, Formats, Weight
 from workbench.backends.inputs import signature_of
 from workbench.backends.recording import Value
@@ -25,9 +24,11 @@ from workbench.backends.torch import (
     emulate,
     lookalikes,
     modes,
+    op_rounding,
     wide_inputs,
 )
 from workbench.backends.torch import record as recorder
+from workbench.backends.torch import taps as hooks
 from workbench.backends.torch.emulate import HALVES
 from workbench.backends.torch.float32 import float32_precision
 from workbench.backends.torch.ops import DTYPES
@@ -273,27 +274,9 @@ class TorchAdapter(Stateful):
             return recorder.graph_of(self, self.inputs(), self.module, self.tapped[0])
 
     def lookalikes(self, found: Arrays) -> dict[str, str]:
-        given: dict[str, tuple[nn.Module, torch.Tensor]] = {}
-        calls = []
-
-        def keep(path: str, part: nn.Module, args: Any, kwargs: Any) -> None:
-            if len(args) == 1 and not kwargs and torch.is_tensor(args[0]):
-                given[path] = (part, args[0].clone())
-
-        def inject(tap: str, origin: Origin, x: np.ndarray) -> np.ndarray | None:
-            if tap not in found or found[tap].shape != x.shape:
-                return None
-            if not origin.is_input and origin.module in given:
-                calls.append((tap, *given.pop(origin.module)))
-            return found[tap]
-
-        parts = {plain_name(path): part for path, part in lookalikes.candidates(self.module).items()}
-        if not parts.keys() & found.keys():
+        calls = lookalikes.calls_in(self.module, found, lambda visit: self.walk(visit, self.tapped[0]))
+        if not calls:
             return {}
-        with contextlib.ExitStack() as stack:
-            for path, part in parts.items():
-                stack.enter_context(part.register_forward_pre_hook(functools.partial(keep, path), with_kwargs=True))
-            self.walk(inject, self.tapped[0])
         with self.running():
             return lookalikes.judge(calls, found)
 
@@ -322,8 +305,6 @@ class TorchAdapter(Stateful):
         return super().named_inputs()
 
     def emulated(self, chosen: Formats, activations: str = "bf16") -> "TorchAdapter":
-        from workbench.backends.torch.emulated_adapter import Emulated  # a subclass
-
         return Emulated(self, chosen, activations)
 
     def own_rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
@@ -371,3 +352,52 @@ class TorchAdapter(Stateful):
             text = f"the port holds {wording.some(tables)} in 16 bits; their error grows with the position"
             self.notes.append(RunWarning("cast", text))
         return reference.emulated(chosen, "float32") if chosen else reference, wide
+
+
+class Emulated(TorchAdapter):
+    """It has an error and counted work, and no time. It runs the float32 module itself, and rounds op by op."""
+
+    numerics = "emulated"
+
+    def __init__(self, exact: TorchAdapter, chosen: Formats, activations: str) -> None:
+        name = f"emulated {exact.name}"
+        fields = {field.name: getattr(exact, field.name) for field in dataclasses.fields(exact)}
+        fields["name"] = name
+        super().__init__(**fields)
+        self.exact = exact
+        self.chosen = chosen
+        self.activations = activations
+        self.emulation = op_rounding.Emulation(exact.module, chosen, activations)
+
+    def running(self, *args: Any, **options: Any) -> Any:
+        if self.activations not in ("float32", emulation.REORDERED):
+            self.wide = self.exact.wide_inputs()
+        return super().running(*args, **options)
+
+    def at(self, tick: Tick) -> Self:
+        exact = self.exact.at(tick)
+        other = self._with_inputs(tick, exact.args, exact.kwargs)
+        other.exact = exact
+        return other
+
+    def count(self, tiled: bool = False) -> Work:
+        with hooks.no_fast_path():  # which no other device has
+            work = self.exact.at(self.tick).count()
+        names = emulate.first_names(self.exact.module)  # the count names a tied weight by its shortest path
+        work = emulation.renamed(work, lambda name: names.get(name, name))
+        self.notes += emulation.unconverted(work, self.exact.weights())
+        return emulation.recount(work, self.exact.weights(), self.chosen, self.activations, tiled)
+
+    def capture(self) -> None:
+        return None
+
+    def require_weights_read(self) -> None:
+        self.exact.require_weights_read()
+
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        return self.emulation.run(self.fn, args, kwargs, self.wide, self.fidelity)
+
+    def own_rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
+        if self.port is None or self.chosen.keys() == weights.keys():
+            return self.chosen, self.activations
+        return super().own_rounding(weights)

@@ -14,11 +14,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from workbench.backends.adapter import Arrays
+from workbench.backends.adapter import Arrays, Origin, Visit
 from workbench.backends.torch.emulate import HALVES
+from workbench.backends.torch.taps import plain_name
 from workbench.core import arrays
 
 Version = Callable[[torch.Tensor], torch.Tensor]
+Call = tuple[str, nn.Module, torch.Tensor]  # a tap, its module and its input
 
 EPSILON_NAMES = ("eps", "epsilon", "variance_epsilon")
 EPSILONS = (1e-12, 1e-6, 1e-5, 1e-3)  # BERT's, Flax's, torch's and Keras's
@@ -131,8 +133,34 @@ def candidates(module: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def judge(calls: list[tuple[str, nn.Module, torch.Tensor]], found: Arrays) -> dict[str, str]:
-    """Return the reason for each tap that another setting explains. A call is its tap, its module and its input."""
+def calls_in(module: nn.Module, found: Arrays, walk: Callable[[Visit], None]) -> list[Call]:
+    """List the calls of each candidate in `module`, while `walk` runs it on the port's values in `found`."""
+    given: dict[str, tuple[nn.Module, torch.Tensor]] = {}
+    calls = []
+
+    def keep(path: str, part: nn.Module, args: Any, kwargs: Any) -> None:
+        if len(args) == 1 and not kwargs and torch.is_tensor(args[0]):
+            given[path] = (part, args[0].clone())
+
+    def inject(tap: str, origin: Origin, x: np.ndarray) -> np.ndarray | None:
+        if tap not in found or found[tap].shape != x.shape:
+            return None
+        if not origin.is_input and origin.module in given:
+            calls.append((tap, *given.pop(origin.module)))
+        return found[tap]
+
+    parts = {plain_name(path): part for path, part in candidates(module).items()}
+    if not parts.keys() & found.keys():
+        return []
+    with contextlib.ExitStack() as stack:
+        for path, part in parts.items():
+            stack.enter_context(part.register_forward_pre_hook(functools.partial(keep, path), with_kwargs=True))
+        walk(inject)
+    return calls
+
+
+def judge(calls: list[Call], found: Arrays) -> dict[str, str]:
+    """Return the reason for each tap that another setting explains."""
     reasons = {}
     for tap, part, x in calls:
         if tap in found and found[tap].dtype.kind == "f" and (reason := better_match(part, x, found[tap])):

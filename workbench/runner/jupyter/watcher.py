@@ -82,13 +82,13 @@ class Watcher:
         if error and starting:
             self.run.abandon(f"its start failed: {one_line(error, 300)}")
         if result and not (error or self.headless):
-            self._show_warnings(self.run.record, result.info, starting)
+            self._show_cautions(self.run.record, result.info, starting)
         self._show_warnings(self.run.record["warnings"], result and result.result)
         if self.transcript and self.run.record.get("finished") and not self.reported:  # now with this cell's output
             self.reported = True
             self.run.write_report()
 
-    def _show_warnings(self, run: Record, info: Any, starting: bool) -> None:
+    def _show_cautions(self, run: Record, info: Any, starting: bool) -> None:
         """Say so if the cell belongs to a run that has finished, or sets a parameter too late."""
         cell = info.cell_id or info.raw_cell
         if not self.reported and not starting:
