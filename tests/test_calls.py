@@ -218,3 +218,8 @@ def test_tab_lists_only_public_names_and_each_call_has_an_example():
             offered = {found.text.rpartition(".")[2] for found in shell.Completer.completions(typed, len(typed))}
         assert {name for name in offered if not name.startswith("_")} == set(public)
     assert all(">>>" in call.__doc__ for call in (wb.measure, wb.check_port, wb.predict, wb.search_precision))
+
+
+def test_the_table_has_the_times_that_the_ratio_is_of(net, x):
+    result = wb.measure(copy.deepcopy(net), x, reference=net, **QUICK)
+    assert list(result.table().in_turns_ms) == [result.speed.b.median_ms, result.speed.a.median_ms]

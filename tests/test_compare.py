@@ -176,3 +176,13 @@ def test_a_comparisons_record_names_both_runs_and_the_users_code(tmp_path):
     stored = papermill("compare", tmp_path).ok
     assert set(map(str, folders)) < set(shlex.split(provenance.command(stored)))
     assert (stored["implementation"], stored["summary"]["model"]) == ("port:make@aaa", "Policy")
+
+
+@pytest.mark.parametrize(
+    ("after", "blames_the_host"),
+    [({}, True), ({"implementation": "port:make@bbb"}, False), ({"params": {"policy": "fp8"}}, False)],
+)
+def test_a_change_in_time_at_one_commit_is_the_hosts(tmp_path, capsys, after, blames_the_host):
+    sides = store(tmp_path / "a", run(timed("x", 10))), store(tmp_path / "b", run(timed("x", 20), **after))
+    cli.main(["compare", *map(str, sides)])
+    assert ("same commit" in capsys.readouterr().out) == blames_the_host

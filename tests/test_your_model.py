@@ -108,6 +108,7 @@ def test_the_notebook_gives_all_three_answers(tmp_path):
     assert run_cells("your_model", tmp_path / "bf16", **options).record["summary"]["verdict"] == "undecided"
     result = papermill("your_model", tmp_path, {"PYTHONPATH": str(tmp_path)}, port="mine:lazy", **options)
     assert said_twice(result) == []
+    assert "how far is that from the floor" in result.report  # the notebook's opening
     assert "Error along the depth" in result.report  # a failed run still draws everything
     summary = result.record["summary"]
     assert (summary["first_bad_tap"], summary["flops"], summary["total_bytes"]) == (

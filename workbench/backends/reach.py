@@ -26,7 +26,7 @@ def walk(root: object, skip: Collection[str] = ()) -> list[tuple[str, object]]:
             continue
         found[id(thing)] = (path, thing)
         for name, member in _members(thing):
-            if name in skip:
+            if isinstance(member, ATOMS) or name in skip:
                 continue
             if name in WRAPPERS or not name:
                 waiting.appendleft((path, member))

@@ -146,7 +146,7 @@ def _sections(cells: list[Mapping[str, Any]], run: record.Record) -> Iterator[li
         blocks = [block for cell in passage for block in _blocks(cell, run)]
         if blocks and blocks[0]["kind"] == "heading":
             sections.append([])
-        elif _did_not_run(passage):
+        elif len(sections) > 1 and _did_not_run(passage):
             continue
         sections[-1] += blocks
     for index, blocks in enumerate(sections):
