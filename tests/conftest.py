@@ -14,6 +14,10 @@ def pytest_collection_finish():
     gc.freeze()  # or else each full collection walks every framework that the tests import
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_machine_state(tmp_path_factory):
     """Tests never wait on a user's lock, nor leave their ceilings in a user's cache."""

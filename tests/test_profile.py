@@ -133,13 +133,13 @@ def test_tf32_is_known_by_its_kernel(bert, tmp_path, kernel, dtype):
     [
         (b"", "is empty"),
         (b'{"traceEvents": [{"ph": "X", "name": "at', "is cut short"),
-        (gzip.compress(b'{"traceEvents": []}' * 99)[:-12], "cut short or damaged"),
+        (gzip.compress(b'{"traceEvents": []}' * 99, mtime=0)[:-12], "cut short or damaged"),
         (b'{"cells": []}', "no traceEvents"),
         (b'[{"ph": "X", "cat": "v8", "ts": 1, "dur": 1}]', "no kernel and no op"),
         (b'[{"ph": "X", "cat": "kernel", "ts": "soon"}]', "would not write"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary file"),
         (b"name,ms\nmine,3\n", "has no OP CODE"),
-        (gzip.compress(b"[" + b" " * 5000), "over the limit"),
+        (gzip.compress(b"[" + b" " * 5000, mtime=0), "over the limit"),
     ],
 )
 def test_a_cut_or_foreign_file_is_named(tmp_path, monkeypatch, content, cause):
