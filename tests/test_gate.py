@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from records import run, store, timed
-from support import papermill
+from support import run_cells
 
 import workbench as wb
 from workbench.core import kept
@@ -169,7 +169,7 @@ def test_a_large_output_is_sampled_and_a_lost_file_does_not_pass(tmp_path, capsy
 def test_the_notebook_fails_on_a_change(tmp_path):
     kept_run(tmp_path, LARGE)
     kept_run(tmp_path, -LARGE)
-    result = papermill("compare", tmp_path, fail_on_change="yes")
+    result = run_cells("compare", tmp_path, fail_on_change="yes")
     assert "outputs of x" in result.error
     assert "| x | changed |" in (result.folder / "comparison.md").read_text()
 

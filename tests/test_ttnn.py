@@ -5,7 +5,7 @@ import types
 import numpy as np
 import pytest
 from gr00t_files import write_checkpoint
-from support import defaults, examples, in_subprocess, needs_ttnn, papermill, simulator
+from support import defaults, examples, in_subprocess, needs_ttnn, papermill, run_cells, simulator
 
 import workbench as wb
 from workbench.studies import denoise
@@ -139,7 +139,7 @@ def test_tuning_keeps_the_fastest_right_candidate():
 
 @pytest.mark.slow
 def test_the_notebook_on_the_mock(tmp_path):
-    result = papermill("denoise", tmp_path, device="tt-mock", size="tiny", tune="true")
+    result = in_subprocess(lambda: run_cells("denoise", tmp_path, device="tt-mock", size="tiny", tune="true"))
     (row,) = result.record["rows"]
     assert (result.code, result.record["device"]["mode"], row["dtype"]) == (0, "mock", "bfp8_b")
     assert (row["median_ms"], row["first_call_ms"], row.get("rel_l2")) == (None, None, None)
