@@ -44,14 +44,15 @@ def test_an_unknown_name(prepare, name, typed, advice):
 
 
 @pytest.mark.parametrize(
-    ("verdict", "use", "saved"), [("faster", "h2", 20), ("same", "auto", 0), ("ambiguous", "auto", 0)]
+    ("verdict", "ratio", "use", "saved"),
+    [("faster", 0.8, "h2", 20), ("faster", 0.3, "h2", 50), ("same", 0.8, "auto", 0), ("ambiguous", 0.8, "auto", 0)],
 )
-def test_only_a_confirmed_gain_is_counted(prepare, verdict, use, saved):
+def test_only_a_confirmed_gain_is_counted(prepare, verdict, ratio, use, saved):
     rows = [
         {"shape": "dl5", "config": config, "status": status, "median_ms": ms, "identical": True}
         for config, status, ms in (("auto", "ok", 0.1), ("h2", "ok", 0.05), ("h4", "wrong", 0.001))
     ]
-    again = {"shape": "dl5", "config": "h2", "status": "ok", "speed": verdict, "ratio": 0.8, "ci": (0.7, 0.9)}
+    again = {"shape": "dl5", "config": "h2", "status": "ok", "speed": verdict, "ratio": ratio, "ci": (0.2, 0.9)}
     winner = conv_slices.winners(prepare(only="dl5"), rows, [again])[-1]
     assert (winner["use"], winner["saved_us"]) == (use, pytest.approx(saved))
 

@@ -223,4 +223,4 @@ def _fitting(data: np.ndarray | None, x: np.ndarray, otherwise: np.ndarray | Non
 
 
 def _times(ratio: float) -> str:
-    return f"{ratio:,.{1 if ratio < 10 else 0}f} times that of rounding alone"
+    return f"which is {ratio:,.{1 if ratio < 10 else 0}f} times that of rounding alone"

@@ -41,7 +41,7 @@ def winners(job: Job, rows: Sequence[Row], retimed: Sequence[Row]) -> list[Row]:
 
 
 def _decided(job: Job, shape: str, kind: str, best: Row, served: Row | None, again: Row | None) -> Row:
-    """A time is the sweep's, or else the served one's times the ratio that the turns have confirmed."""
+    """A time is the sweep's. A gain counts only as far as the turns confirm it too."""
     row = {"shape": shape, "kind": kind, "fastest": best["config"], "against": job.served(shape), "saved_us": 0.0}
     # Until a change is shown to be faster, what is served stays; but it is no answer to "identical" if it is not.
     stays = served if served and (kind == "acceptable" or served.get("identical")) else best
@@ -58,7 +58,7 @@ def _decided(job: Job, shape: str, kind: str, best: Row, served: Row | None, aga
     row |= {"speedup": 1 / again["ratio"], "speedup_low": 1 / high, "speedup_high": 1 / low}
     if again["speed"] != "faster":
         return row | {"verdict": "slower" if again["speed"] == "slower" else "tie"}
-    us = row["served_us"] * again["ratio"]
+    us = max(row["served_us"] * again["ratio"], 1e3 * best["median_ms"])
     row |= {"verdict": "faster", "use": best["config"], "us": us, "saved_us": row["served_us"] - us}
     return row | {"floor_us": best.get("floor_ms") and 1e3 * best["floor_ms"]}
 
