@@ -11,9 +11,9 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from workbench.backends import counting, crashes, dumps, emulation, frameworks, reach, seeding
+from workbench.backends import counting, crashes, emulation, frameworks, seeding
 from workbench.backends.adapter import Adapter, Arrays, Graph, Reference, Visit, named_outputs
-from workbench.backends.emulation import COARSE_INT8, Formats, Weight
+from workbench.backends.emulation import Formats, Weight
 from workbench.backends.inputs import signature_of
 from workbench.backends.recording import Value
 from workbench.backends.state import Tick
@@ -35,7 +35,7 @@ from workbench.backends.torch.ops import DTYPES
 from workbench.backends.torch.taps import plain_name
 from workbench.core import arrays, objects, wording
 from workbench.core.errors import RunWarning, WorkbenchError, one_line
-from workbench.core.host import hardware, progress
+from workbench.core.host import progress
 from workbench.core.work import Work
 
 
@@ -211,7 +211,7 @@ class TorchAdapter(Stateful):
     ) -> "TorchAdapter":
         """Return a copy on `device`, with its weights in `weight_type`. Large ones that need no change are shared."""
         shared = copies.shareable(self.module)
-        self._require_memory(shared, torch.device(device), weight_type)
+        copies.require_memory(self.module, shared, torch.device(device), weight_type, self.session)
         module = copies.duplicate(self.module, shared)
         copies.move(module, device)
         if weight_type:
@@ -221,13 +221,6 @@ class TorchAdapter(Stateful):
         had_doubles = any(x.dtype == torch.float64 for x in self.module.parameters())
         fields = {"input_type": input_type, "had_doubles": had_doubles, "wide": frozenset()}
         return dataclasses.replace(self, name=name, dtype=dtype, fn=frameworks.bound_to(self.fn, module), **fields)
-
-    def _require_memory(self, shared: list[torch.Tensor], device: torch.device, dtype: torch.dtype | None) -> None:
-        stays = {id(x) for x in shared if x.device == device and dtype in (None, x.dtype)}
-        nbytes = sum(x.numel() * (dtype or x.dtype).itemsize for x in self.module.parameters() if id(x) not in stays)
-        if device.type != "meta":
-            free = self.session.free_bytes() if device.type == "cuda" else None
-            hardware.require_memory(nbytes, f"a copy of {reach.title(self.module)}", free)
 
     @functools.cached_property
     def device(self) -> torch.device:
@@ -308,17 +301,9 @@ class TorchAdapter(Stateful):
         return Emulated(self, chosen, activations)
 
     def own_rounding(self, weights: Mapping[str, Weight]) -> tuple[Formats, str]:
-        packed = emulate.quantised(self.module)
-        if not packed:
+        if not self.is_quantised:
             return super().own_rounding(weights)
-        owners = {dumps.renamed(plain_name(path), self.names): dtype for path, dtype in packed.items()}
-        own = {dumps.renamed(plain_name(name), self.names) for name, _ in self.module.named_parameters()}
-        chosen = emulation.uniform(weights, "bf16")
-        for name, weight in weights.items():
-            dtype = owners.get(plain_name(name).rpartition(".")[0])
-            if weight.is_matrix and (dtype or plain_name(name) not in own):
-                chosen[name] = emulation.stand_in(dtype or self.dtype)
-        return chosen, COARSE_INT8 if emulate.has_quantised_activations(self.module) else "bf16"
+        return emulate.quantised_rounding(self.module, self.dtype, weights, self.names)
 
     def in_float32(self, reference: Reference) -> tuple[Reference, Adapter] | None:
         if self.port is None or self.dtype == "float32" or self.is_quantised or not isinstance(reference, TorchAdapter):

@@ -13,6 +13,7 @@ from torch import nn
 from workbench.backends import reach
 from workbench.backends.torch import watch
 from workbench.core import arrays, objects
+from workbench.core.host import hardware
 
 Slot = tuple[nn.Module, str]  # a module, and the name of one of its tensors
 MOST_WRAPPERS = 4
@@ -33,6 +34,17 @@ def shareable(module: nn.Module) -> list[torch.Tensor]:
 def unshare(module: nn.Module) -> None:
     for x in shareable(module):
         x.data = x.data.clone()
+
+
+def require_memory(
+    module: nn.Module, shared: Sequence[torch.Tensor], device: torch.device, dtype: torch.dtype | None, session: Any
+) -> None:
+    """Refuse a copy on `device` in `dtype` that would not fit. Shared weights that need no change take no room."""
+    stays = {id(x) for x in shared if x.device == device and dtype in (None, x.dtype)}
+    nbytes = sum(x.numel() * (dtype or x.dtype).itemsize for x in module.parameters() if id(x) not in stays)
+    if device.type != "meta":
+        free = session.free_bytes() if device.type == "cuda" else None
+        hardware.require_memory(nbytes, f"a copy of {reach.title(module)}", free)
 
 
 def duplicate(module: nn.Module, shared: Sequence[torch.Tensor] = ()) -> nn.Module:

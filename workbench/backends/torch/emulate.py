@@ -1,13 +1,15 @@
 """Number formats on a torch module: its weights, and which formats it computes in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from workbench.backends.emulation import Weight
+from workbench.backends import dumps, emulation
+from workbench.backends.emulation import Formats, Weight
+from workbench.backends.torch.taps import plain_name
 from workbench.core import arrays
 
 HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -46,6 +48,20 @@ def quantised(module: nn.Module) -> dict[str, str]:
             if dtype := _stored_as(x):
                 found[path] = dtype
     return found
+
+
+def quantised_rounding(
+    module: nn.Module, main_format: str, wanted: Mapping[str, Weight], names: Mapping[str, str]
+) -> tuple[Formats, str]:
+    """Return the formats, of the reference's weights and of activations, that explain a quantised module's error."""
+    owners = {dumps.renamed(plain_name(path), names): dtype for path, dtype in quantised(module).items()}
+    own = {dumps.renamed(plain_name(name), names) for name, _ in module.named_parameters()}
+    chosen = emulation.uniform(wanted, "bf16")
+    for name, weight in wanted.items():
+        dtype = owners.get(plain_name(name).rpartition(".")[0])
+        if weight.is_matrix and (dtype or plain_name(name) not in own):
+            chosen[name] = emulation.stand_in(dtype or main_format)
+    return chosen, emulation.COARSE_INT8 if has_quantised_activations(module) else "bf16"
 
 
 def has_quantised_activations(module: nn.Module) -> bool:
